@@ -1,0 +1,4 @@
+#pragma once
+
+// Seconds on a clock that never steps back.
+double clock_seconds(void);

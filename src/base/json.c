@@ -1,0 +1,25 @@
+#include "base/json.h"
+
+#include "base/file.h"
+
+enum {
+    MAX_FILE_BYTES = 256 << 20
+};
+
+json_t *json_read_object(const char *path, struct error *err) {
+    struct buffer text = {0};
+    json_t *root = NULL;
+    if (file_read_text(path, MAX_FILE_BYTES, &text, err)) {
+        json_error_t why;
+        root = json_loadb(text.data, text.size, 0, &why);
+        if (!root) {
+            error_set(err, ERROR_INVALID, "%s is not valid JSON: line %d: %s", path, why.line, why.text);
+        } else if (!json_is_object(root)) {
+            error_set(err, ERROR_INVALID, "%s must hold a JSON object", path);
+            json_decref(root);
+            root = NULL;
+        }
+    }
+    buffer_free(&text);
+    return root;
+}

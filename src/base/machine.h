@@ -1,0 +1,12 @@
+// What this process may really use, after affinity masks and cgroup limits.
+#pragma once
+
+#include <stdint.h>
+
+struct machine {
+    int threads; // one for each physical core that it may run on, and no more than its CPU quota
+    int64_t memory_bytes;
+};
+
+// `root` is the folder that holds proc/ and sys/: "" for this machine.
+struct machine machine_probe(const char *root);

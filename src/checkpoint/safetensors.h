@@ -1,0 +1,40 @@
+// A checkpoint's tensors, mapped from one safetensors file or from shards with an index.
+#pragma once
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/hash.h"
+
+enum {
+    TENSOR_MAX_RANK = 8
+};
+
+struct tensor {
+    const char *name;        // the same under every naming: "visual.blocks.0...", "layers.0...",
+                             // "embed_tokens.weight", "norm.weight", "lm_head.weight"
+    const char *stored_name; // as the file spells it, for messages
+    const char *path;        // of its file
+    enum dtype dtype;
+    const char *dtype_name;
+    int rank;
+    int64_t shape[TENSOR_MAX_RANK];
+    const void *data; // row-major, and possibly unaligned
+    int64_t bytes;
+};
+
+struct tensor_set;
+
+// Checks every header against its file's size, and the shards against their index.
+struct tensor_set *tensor_set_open(const char *folder, struct error *err);
+void tensor_set_close(struct tensor_set *set);
+
+int64_t tensor_set_count(const struct tensor_set *set);
+const struct tensor *tensor_set_list(const struct tensor_set *set); // an array, sorted by name
+const struct tensor *tensor_set_find(const struct tensor_set *set, const char *name); // into it, or NULL
+
+// Drops the tensor's pages from this process's resident memory. They return when read again.
+void tensor_release_pages(const struct tensor *tensor);
+
+// Identifies a checkpoint folder (weights, configs, tokenizer, template) without reading the weights:
+// by the hub's blob hashes, or else by each file's inode, size, mtime and ctime.
+bool checkpoint_fingerprint(const char *folder, struct digest *out, struct error *err);

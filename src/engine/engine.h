@@ -1,0 +1,85 @@
+// Runs requests on one model, on a thread of its own. The engine knows tokens, never text.
+#pragma once
+
+#include "base/reporter.h"
+#include "engine/sampling.h"
+#include "prompt/table.h"
+
+// Zero means the default, in every field.
+struct engine_options {
+    bool float32;            // float32 arithmetic and cache throughout
+    const char *kernel_tier; // "generic", "avx2", "avx512", "avx512vnni" or "neon"; by default the best
+    int threads;
+    int64_t max_model_len;
+    int max_num_seqs;
+    int max_num_batched_tokens;
+    int64_t kv_cache_memory_bytes;
+    bool no_prefix_caching;
+    bool processed_logprobs; // report log-probabilities after penalties, temperature and truncation
+    int32_t tokenizer_size;  // ids from here on are never sampled, nor are the image and video pads
+};
+
+// The options with their defaults settled, and the memory that follows from them.
+struct engine_plan {
+    const char *kernel_tier;
+    int threads;
+    int64_t max_model_len; // never more than the KV pool holds
+    int max_num_seqs, max_num_batched_tokens;
+    int64_t parameters;
+    int64_t weight_bytes, activation_bytes;
+    int64_t kv_bytes, kv_tokens; // bounds: the pool is touched as it fills
+    int64_t image_cache_bytes;   // likewise
+    int64_t machine_bytes;       // what this process may use
+};
+
+// Needs no weights. A plan that does not fit the machine is still returned; engine_create refuses it.
+bool engine_make_plan(const struct model_config *config, const struct engine_options *options,
+                      struct engine_plan *plan, struct error *err);
+
+struct engine;
+
+struct engine *engine_create(const char *folder, const struct model_config *config,
+                             const struct engine_options *options, const struct reporter *reporter,
+                             struct error *err);
+// Cancels what is still running, so every request gets its `ended` call first.
+void engine_destroy(struct engine *engine);
+const struct engine_plan *engine_plan(const struct engine *engine);
+
+enum finish_reason {
+    FINISH_NONE,
+    FINISH_STOP_TOKEN, // this token is one of stop_tokens
+    FINISH_LENGTH,     // max_tokens or max_model_len
+};
+
+// All calls come from the engine's thread, so they must be brief. Pointers last for the call.
+struct engine_listener {
+    // Image encoding and prefill have done `fraction` of their arithmetic. May be NULL.
+    void (*progress)(void *user, double fraction);
+    // With prompt_logprobs: once for each prompt row from 1, in order.
+    void (*prompt_token)(void *user, int64_t row, const struct token_score *score);
+    // Returning false ends this choice after this token, as a stop string does.
+    bool (*token)(void *user, int choice, const struct token_score *score, enum finish_reason finish);
+    // The last call, made exactly once. `err` is NULL on success. The engine no longer reads the request.
+    void (*ended)(void *user, const struct error *err, int64_t cached_tokens);
+    void *user;
+};
+
+// Whatever it points to must stay as it is until `ended`.
+struct engine_request {
+    const struct prompt *prompt;
+    struct sampling sampling;
+    int choices;        // `n`; they share one prefill
+    int64_t max_tokens; // 0 only scores the prompt; a reply also ends at max_model_len
+    int64_t min_tokens; // stop tokens are masked until then
+    const int32_t *stop_tokens;
+    int stop_token_count;
+    int logprobs;        // alternatives for each sampled token; -1 leaves even its own score unset
+    int prompt_logprobs; // likewise for each prompt row
+    struct engine_listener listener;
+};
+
+// Queues a copy of the struct and returns its id, from 1; or 0, and then the listener is not called.
+// Refuses a prompt that is empty, too long or holds an id outside the vocabulary. Any thread may call.
+int64_t engine_submit(struct engine *engine, const struct engine_request *request, struct error *err);
+// `ended` follows within one step, with ERROR_CANCELLED. An id that has ended is ignored.
+void engine_cancel(struct engine *engine, int64_t id);
