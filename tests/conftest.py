@@ -1,10 +1,13 @@
 """Fixtures that every test folder shares."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 
+from support.checkpoints import write_checkpoint
 from support.program import Program
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,3 +32,22 @@ def shared_dir() -> Path:
 def qvl(build_dir: Path) -> Program:
     """The program: `qvl("inspect", "-m", folder)`, or `qvl.batch(folder, requests)`."""
     return Program(build_dir / "qvl")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """`checkpoint(family, **options)` gives the folder of a tiny model; write_checkpoint has the options.
+
+    Tests share these folders. To damage one, call write_checkpoint on a folder of the test's own.
+    """
+    made: list[tuple[str, dict[str, Any], Path]] = []
+
+    def find_or_write(family: str, **options: Any) -> Path:
+        for made_family, made_options, folder in made:
+            if (made_family, made_options) == (family, options):
+                return folder
+        folder = write_checkpoint(tmp_path_factory.mktemp(family), family, **options)
+        made.append((family, options, folder))
+        return folder
+
+    return find_or_write
