@@ -1,0 +1,87 @@
+# make          build build/qvl            make test     lint, then test plain and under sanitizers
+# make run      ask about a photo          make parity   compare with transformers (ARGS=--help)
+# make clean    remove what was built      make bench    time qvl beside its peers (ARGS=--help)
+# Each installs what it needs. docs/testing.md has the details.
+
+BUILD  ?= build
+MODEL  ?= Qwen/Qwen3-VL-2B-Instruct
+IMAGE  ?= $(BUILD)/sample.jpg
+PROMPT ?= $(if $(IMAGE),Describe this photo in two sentences.,Why is the sky blue?)
+PYTHON ?= python3
+
+# Given a VENV, make uses it as it is. Otherwise it keeps .venv up to date with requirements/.
+ifndef VENV
+VENV := .venv
+TEST_TOOLS := .venv/test.installed
+REFERENCE_TOOLS := .venv/reference.installed
+endif
+RUN_PYTHON := PYTHONPATH=tests $(VENV)/bin/python
+
+export CMAKE_GENERATOR ?= Ninja
+# Homebrew keeps these where compilers do not look.
+ifeq ($(shell uname),Darwin)
+BREW := $(shell brew --prefix)
+export PATH := $(PATH):$(BREW)/opt/llvm/bin
+export CPATH := $(BREW)/include$(CPATH:%=:%)
+export LIBRARY_PATH := $(BREW)/lib$(LIBRARY_PATH:%=:%)
+export PKG_CONFIG_PATH := $(BREW)/opt/curl/lib/pkgconfig$(PKG_CONFIG_PATH:%=:%)
+endif
+
+# $(call compile,FOLDER,CMAKE OPTIONS)
+compile = cmake -S . -B $1 --log-level=WARNING $2 && cmake --build $1
+# $(call run_tests,FOLDER)
+run_tests = ctest --test-dir $1 --output-on-failure --no-tests=error -j2 \
+	&& QVL_BUILD_DIR=$1 $(RUN_PYTHON) -m pytest -q $(ARGS)
+
+.PHONY: all run test test-build lint test-plain test-sanitized parity bench goldens test-packages clean
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages build
+	@$(call compile,$(BUILD))
+
+run: all $(filter $(BUILD)/sample.jpg,$(IMAGE))
+	@$(BUILD)/qvl run -m "$(MODEL)" $(if $(IMAGE),-i "$(IMAGE)") "$(PROMPT)" || { printf '%s\n' >&2 "" \
+		"$(MODEL) gave no answer, for the reason above. To try another model:" \
+		"  make run MODEL=/path/to/checkpoint                           a folder on this machine" \
+		"  make run MODEL=HuggingFaceTB/SmolLM2-135M-Instruct IMAGE=    a small text-only model"; exit 1; }
+
+$(BUILD)/sample.jpg:
+	@scripts/fetch-photo $@
+
+test: lint test-plain test-sanitized
+
+test-build: test-packages $(TEST_TOOLS)
+	$(call compile,$(BUILD),-DQVL_TESTS=ON)
+
+lint: test-build
+	find include src tests -name '*.[ch]' | xargs clang-format --dry-run --Werror
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	run-clang-tidy -quiet -p $(BUILD) >$(BUILD)/clang-tidy.log 2>&1 \
+		|| { grep -v -e '^clang-tidy' -e 'warnings* generated' $(BUILD)/clang-tidy.log; exit 1; }
+
+test-plain: test-build
+	$(call run_tests,$(BUILD))
+
+test-sanitized: test-packages $(TEST_TOOLS)
+	$(call compile,$(BUILD)-sanitized,-DQVL_TESTS=ON -DQVL_SANITIZE=ON)
+	$(call run_tests,$(BUILD)-sanitized)
+
+parity bench: all $(REFERENCE_TOOLS)
+	$(RUN_PYTHON) -m $@ --qvl $(BUILD)/qvl $(ARGS)
+
+goldens: $(REFERENCE_TOOLS)
+	$(RUN_PYTHON) -m parity.make_goldens
+
+test-packages:
+	@scripts/install-packages test
+
+.venv/%.installed: requirements/%.txt requirements/test.txt | test-packages
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q -r $<
+	@touch $@
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitized
