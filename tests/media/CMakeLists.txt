@@ -1,0 +1,1 @@
+qvl_probe(media_probe media)
