@@ -9,10 +9,10 @@
 
 // A render fails when it would pass one of these.
 enum {
-    TEMPLATE_MAX_STEPS = 100 * 1000 * 1000, // nodes evaluated, and items or 16-byte runs examined
-    TEMPLATE_MAX_DEPTH = 200,               // of syntax, of macro calls and of values
-    TEMPLATE_MAX_TEXT_BYTES = 64 << 20,     // of the output, or of any one string
-    TEMPLATE_MAX_MEMORY_BYTES = 512 << 20,  // of all the values that it makes
+    TEMPLATE_MAX_STEPS = 20 * 1000 * 1000, // nodes evaluated, and items or 64-byte runs examined
+    TEMPLATE_MAX_DEPTH = 400,              // of syntax, of macro calls and of values
+    TEMPLATE_MAX_TEXT_BYTES = 64 << 20,    // of the output, or of any one string
+    TEMPLATE_MAX_MEMORY_BYTES = 512 << 20, // of all the values that it makes
 };
 
 struct template;

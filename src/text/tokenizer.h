@@ -5,6 +5,10 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
+enum {
+    TOKENIZER_MAX_TEXT_BYTES = 64 << 20 // in one tokenizer_encode
+};
+
 struct tokenizer;
 
 // Reads tokenizer.json, or else vocab.json and merges.txt, and adds the tokens that only

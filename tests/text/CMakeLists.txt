@@ -1,0 +1,1 @@
+qvl_probe(text_probe text)
