@@ -9,8 +9,7 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.program import Program
-
-ROOT = Path(__file__).resolve().parent.parent
+from support.sources import ROOT, SHARED_DIR
 
 
 @pytest.fixture(scope="session")
@@ -22,10 +21,9 @@ def build_dir() -> Path:
 @pytest.fixture(scope="session")
 def shared_dir() -> Path:
     """Published configs and real photos: QVL_SHARED_DIR, or ../shared. Skips the test without them."""
-    folder = Path(os.environ.get("QVL_SHARED_DIR", ROOT.parent / "shared")).resolve()
-    if not folder.is_dir():
-        pytest.skip(f"no reference material in {folder}")
-    return folder
+    if not SHARED_DIR.is_dir():
+        pytest.skip(f"no reference material in {SHARED_DIR}")
+    return SHARED_DIR
 
 
 @pytest.fixture(scope="session")

@@ -74,7 +74,8 @@ def write_weights(folder: Path, tensors: Tensors, dtype: str, shards: int) -> No
     if shards == 1:
         write_safetensors(folder / "model.safetensors", tensors, dtype)
         return
-    weight_map, total = {}, 0
+    weight_map: dict[str, str] = {}
+    total = 0
     for shard in range(shards):
         file = f"model-{shard + 1:05}-of-{shards:05}.safetensors"
         names = sorted(tensors)[shard::shards]

@@ -164,7 +164,7 @@ def model_config(family: Family, spelling: str, torch_dtype: str) -> Json:
     text, vision = deepcopy(family.text) | {"torch_dtype": torch_dtype}, deepcopy(family.vision)
     respell(text, vision, spelling)
     kind = "ForConditionalGeneration" if vision else "ForCausalLM"
-    config = {"architectures": [family.prefix + kind], "model_type": family.model_type}
+    config: Json = {"architectures": [family.prefix + kind], "model_type": family.model_type}
     if not vision:
         return config | text
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-LOSSLESS = ("-c:v", "ffv1", "-pix_fmt", "bgr0")  # for .mkv and .avi
+LOSSLESS = ("-c:v", "ffv1", "-pix_fmt", "bgr0")  # for .mkv, .mov and .avi
 H264 = ("-c:v", "libx264", "-pix_fmt", "yuv420p")
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from parity.live import main
+
+sys.exit(main())

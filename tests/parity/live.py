@@ -1,0 +1,105 @@
+"""Compares qvl with live transformers: equal prompt ids, float32 log-probabilities within 1e-3, and a
+default mode whose mean KL from float32 is no larger than that of transformers in bfloat16."""
+
+import argparse
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+from parity import cases
+from parity.scores import Reference, Result, compare, load_references, mean_kls
+from parity.subjects import SUBJECTS, Subject, select
+from support import media, sources
+from support.program import Json, Program
+
+TOP = 64
+PHOTOS = [sources.SHARED_DIR / "media/photos" / name for name in ("chelsea.png", "coffee.png", "rocket.jpg")]
+REFERENCE_SOURCES = [
+    "parity/cases.py",
+    "parity/reference.py",
+    "support/media.py",
+    "support/transformers_model.py",
+]
+REFERENCE_PACKAGES = ["transformers", "torch", "tokenizers", "pillow", "av"]
+QVL_TIMEOUT_S = 3600
+ROW = "{:<36} {:<7} {:>6} {:>13} {:>11} {:>11} {:>6}  {}"
+
+
+def run_transformers(path: Path, checkpoint: Path, requests: dict[str, Json]) -> None:
+    from parity.reference import write_references
+
+    write_references(path, checkpoint, requests, TOP)
+
+
+def cached_references(
+    checkpoint: Path, pictures: list[Path], requests: dict[str, Json], cache: Path
+) -> dict[str, Reference]:
+    files = [
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(checkpoint.iterdir())
+    ]
+    code = [sources.ROOT / "tests" / name for name in REFERENCE_SOURCES]
+    contents = [file.read_bytes() for file in code + pictures]
+    key = sources.digest(str(checkpoint), files, contents, [*map(version, REFERENCE_PACKAGES)], TOP)
+    path = cache / f"reference-{key}.npz"
+    if not path.exists():
+        # In a process of its own, so that torch's memory is free again when qvl runs.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(run_transformers, path, checkpoint, requests).result()
+    return load_references(path)
+
+
+def report(name: str, results: dict[str, Result]) -> bool:
+    """Print a checkpoint's rows, and return whether it passes."""
+
+    def row(case: str, tokens: object, error: float, kl: float, bfloat16_kl: float, verdict: str) -> None:
+        figures = f"{error:.1e}", f"{kl:.2e}", f"{bfloat16_kl:.2e}", f"{kl / bfloat16_kl:.2f}"
+        print(ROW.format(name, case, tokens, *figures, verdict).rstrip(), flush=True)
+
+    for case, result in results.items():
+        verdict = "" if result.float32_passes else f"FAIL: {result.prompt_fault or 'float32'}"
+        row(case, result.tokens, result.float32_error, result.default_kl, result.bfloat16_kl, verdict)
+    default_kl, bfloat16_kl = mean_kls(results)
+    passes = default_kl <= bfloat16_kl and all(result.float32_passes for result in results.values())
+    worst = max(result.float32_error for result in results.values())
+    row("all", "", worst, default_kl, bfloat16_kl, "ok" if passes else "FAIL")
+    return passes
+
+
+def check(subject: Subject, qvl: Program, cache: Path) -> bool | None:
+    """Whether the subject passes; None when it was skipped."""
+    try:
+        checkpoint = subject.checkpoint(cache)
+    except sources.UnavailableError as error:
+        print(f"{subject.name:<36} {'FAIL' if subject.is_required else 'skipped'}: {error}", flush=True)
+        return False if subject.is_required else None
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        pictures = PHOTOS if PHOTOS[0].exists() else cases.drawn_pictures(folder)
+        requests = cases.standard_cases(checkpoint, pictures, media.H264, folder)
+        references = cached_references(checkpoint, pictures, requests, cache)
+        return report(subject.name, compare(qvl, checkpoint, requests, references))
+
+
+def main() -> int:
+    names = "names: " + ", ".join(subject.name for subject in SUBJECTS)
+    parser = argparse.ArgumentParser(prog="parity", description=__doc__, epilog=names)
+    parser.add_argument(
+        "subjects",
+        nargs="*",
+        default=["tiny", "wide", "real"],
+        metavar="SUBJECT",
+        help="a tier, a name, a pattern of names, a hub id or a folder (default: tiny wide real)",
+    )
+    sources.add_location_arguments(parser)
+    args = parser.parse_args()
+    args.cache.mkdir(parents=True, exist_ok=True)
+    if not PHOTOS[0].exists():
+        print(f"No photos in {sources.SHARED_DIR} (set QVL_SHARED_DIR), so the pictures are drawn ones.")
+
+    print(ROW.format("checkpoint", "case", "tokens", "float32 error", "default KL", "bf16 KL", "ratio", ""))
+    qvl = Program(args.qvl.resolve(), QVL_TIMEOUT_S)
+    outcomes = [check(subject, qvl, args.cache) for word in args.subjects for subject in select(word)]
+    print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed, {outcomes.count(None)} skipped")
+    return 0 if True in outcomes and False not in outcomes else 1
