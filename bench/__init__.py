@@ -1,0 +1,1 @@
+"""Times qvl beside its peers: `make bench`."""

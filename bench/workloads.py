@@ -1,0 +1,108 @@
+"""What is timed. Every engine gets the same requests, and no two requests share a picture or a prompt."""
+
+import base64
+import io
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench.engines import BenchError, Engine
+from support.media import draw_picture
+from support.program import Json
+
+# 15 tokens, which Qwen3-VL's template makes 25.
+QUESTION = "What is in this image? Describe the shapes and the colours that you see."
+DECODE_TOKENS = 64
+ROLLOUT_SAMPLES, ROLLOUT_TOKENS = 8, 64
+# Stated in full, since each engine has defaults of its own.
+PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Sample:
+    value: float
+    prompt_tokens: int
+
+
+def about_picture(width: int, height: int, serial: int) -> list[Json]:
+    jpeg = io.BytesIO()
+    draw_picture(width, height, variant=serial).save(jpeg, "JPEG", quality=90)
+    url = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
+
+
+def story(label: str, serial: int) -> str:
+    return f"{label}{serial:04}: write a long story about a lighthouse."
+
+
+def time_request(
+    engine: Engine, content: str | list[Json], tokens: int, n: int = 1, temperature: float = 0
+) -> Sample:
+    """Seconds until the whole reply is there, once it is known to be as long as was asked."""
+    messages = [{"role": "user", "content": content}]
+    request = {
+        "messages": messages,
+        "max_tokens": tokens,
+        "n": n,
+        "temperature": temperature,
+        **PLAIN_SAMPLING,
+    }
+    began = time.perf_counter()
+    reply = engine.ask(request)
+    seconds = time.perf_counter() - began
+
+    if "error" in reply:
+        raise BenchError(str(reply["error"]))
+    endings, usage = [choice["finish_reason"] for choice in reply["choices"]], reply["usage"]
+    # Some servers count one choice's tokens only.
+    if endings != ["length"] * n or usage["completion_tokens"] not in (tokens, n * tokens):
+        raise BenchError(f"asked for {n} x {tokens} tokens, and got {usage} ending in {endings}")
+    return Sample(seconds, usage["prompt_tokens"])
+
+
+def warm_up(engine: Engine, serial: int) -> None:
+    time_request(engine, about_picture(256, 256, serial), 4)
+
+
+def photo(engine: Engine, serial: int) -> Sample:
+    return time_request(engine, about_picture(640, 480, serial), 1)
+
+
+def page(engine: Engine, serial: int) -> Sample:
+    return time_request(engine, about_picture(1024, 1024, serial), 1)
+
+
+def decode(engine: Engine, serial: int) -> Sample:
+    """The time for a prompt of the same length and its first token is taken off."""
+    first = time_request(engine, story("1", serial), 1)
+    whole = time_request(engine, story("2", serial), 1 + DECODE_TOKENS)
+    return Sample(DECODE_TOKENS / (whole.value - first.value), whole.prompt_tokens)
+
+
+def rollout(engine: Engine, serial: int) -> Sample:
+    return time_request(
+        engine, about_picture(448, 448, serial), ROLLOUT_TOKENS, ROLLOUT_SAMPLES, temperature=1
+    )
+
+
+def start(engine: Engine, serial: int) -> Sample:
+    """Takes an engine that is not running."""
+    began = time.perf_counter()
+    with engine:
+        first = time_request(engine, story("3", serial), 1)
+        return Sample(time.perf_counter() - began, first.prompt_tokens)
+
+
+@dataclass(frozen=True)
+class Workload:
+    run: Callable[[Engine, int], Sample]
+    unit: str = "s"
+
+
+WORKLOADS = {
+    "photo": Workload(photo),
+    "page": Workload(page),
+    "decode": Workload(decode, "tok/s"),
+    "rollout": Workload(rollout),
+    "start": Workload(start),
+}
