@@ -1,0 +1,81 @@
+#include "prompt/prompt.h"
+
+#include <string.h>
+
+#include "base/json.h"
+#include "prompt/outline.h"
+#include "text/tokenizer.h"
+
+static const char *const CHAT_FIELDS[] = {"messages", "tools", "add_generation_prompt",
+                                          "continue_final_message", "chat_template_kwargs"};
+static const char *const OTHER_FIELDS[] = {"prompt_token_ids", "images", "image",
+                                           "videos",           "video",  "mm_processor_kwargs"};
+
+bool prompt_reads_field(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(CHAT_FIELDS); i++)
+        if (strcmp(name, CHAT_FIELDS[i]) == 0)
+            return true;
+    for (size_t i = 0; i < COUNT_OF(OTHER_FIELDS); i++)
+        if (strcmp(name, OTHER_FIELDS[i]) == 0)
+            return true;
+    return false;
+}
+
+static bool read_options(struct items *items, const json_t *request, struct error *err) {
+    json_t *kwargs = json_member(request, "mm_processor_kwargs"), *value = NULL;
+    const char *key = NULL;
+    if (kwargs && !json_is_object(kwargs))
+        return fail(err, ERROR_INVALID, "expected an object");
+    json_object_foreach(kwargs, key, value) {
+        if (!options_read(&items->options, key, value, err))
+            return false;
+    }
+    const struct media_defaults *defaults = &items->context->defaults;
+    return options_inherit(&items->options,
+                           &(struct media_options){.dpi = defaults->dpi, .fps = defaults->fps}, err);
+}
+
+static bool make_outline(const json_t *request, struct items *items, struct buffer *ids, struct error *err) {
+    if (!read_options(items, request, err))
+        return fail_within(err, "mm_processor_kwargs");
+    if (!json_member(request, "prompt_token_ids"))
+        return outline_from_chat(request, items, ids, err);
+    for (size_t i = 0; i < COUNT_OF(CHAT_FIELDS); i++)
+        if (json_member(request, CHAT_FIELDS[i]))
+            return fail(err, ERROR_INVALID, "%s: it has no place beside prompt_token_ids, which run as given",
+                        CHAT_FIELDS[i]);
+    return outline_from_ids(request, items, ids, err);
+}
+
+bool prompt_build(const struct prompt_context *context, const json_t *request, struct prompt *prompt,
+                  json_t **media, struct error *err) {
+    *prompt = (struct prompt){0};
+    struct items items = {.context = context};
+    struct buffer ids = {0};
+    json_t *descriptions = json_array();
+    bool ok = (descriptions || fail_memory(err)) && make_outline(request, &items, &ids, err) &&
+              outline_expand(&ids, &items, prompt, descriptions, err);
+    if (!ok)
+        prompt_free(prompt);
+    if (media)
+        *media = ok ? json_incref(descriptions) : NULL;
+    json_decref(descriptions);
+    buffer_free(&ids);
+    items_free(&items);
+    return ok;
+}
+
+bool prompt_describe(const struct prompt_context *context, const struct prompt *prompt, struct buffer *text,
+                     struct error *err) {
+    struct detokenizer stream = {.tokenizer = context->tokenizer};
+    for (int64_t i = 0, run = 0; i < prompt->row_count; i += run) {
+        const struct prompt_row *row = &prompt->rows[i];
+        for (run = 1; row->media >= 0 && i + run < prompt->row_count && row[run].media == row->media;)
+            run++;
+        detokenizer_push(&stream, row->token, text);
+        if (row->media >= 0)
+            buffer_printf(text, "×%lld", (long long)run);
+    }
+    detokenizer_finish(&stream, text);
+    return !text->failed || fail_memory(err);
+}

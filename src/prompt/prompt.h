@@ -1,0 +1,55 @@
+// Turns a request into a prompt table: chat template, tokens, media and positions. Nothing here
+// keeps state, so any number of threads may build prompts from one context.
+#pragma once
+
+#include <jansson.h>
+
+#include "base/buffer.h"
+#include "base/reporter.h"
+#include "prompt/table.h"
+
+struct tokenizer;
+struct template;
+struct source_policy;
+
+// What a request gets where it is silent. Zero or NULL leaves a field to the checkpoint.
+struct media_defaults {
+    int64_t min_pixels, max_pixels; // of a picture; max_pixels also caps a video's frames
+    const char *pages;              // of a PDF or TIFF, such as "1-3,7"; NULL for all
+    int dpi;
+    double fps;
+};
+
+// Everything is borrowed for the call.
+struct prompt_context {
+    const struct model_config *config;
+    const struct tokenizer *tokenizer;
+    const struct template *chat_template; // NULL when the checkpoint has none
+    const struct source_policy *sources;  // the base folder, and what may be read
+    struct media_defaults defaults;
+    int64_t max_tokens;              // decoding stops as soon as a prompt is known to be longer
+    const struct reporter *reporter; // gets notices, on the calling thread; may be NULL
+    bool notice_shrinking;           // add a notice for each picture that max_pixels shrinks
+};
+
+// Reads `messages`, `tools`, `add_generation_prompt`, `continue_final_message` and
+// `chat_template_kwargs`, or in their place `prompt_token_ids`; and with either, `images`, `image`,
+// `videos`, `video` and `mm_processor_kwargs`. Other members of `request` are left to the caller.
+//
+// On success the caller owns `prompt` and `*media`, the reply's `media` array, which has an entry
+// for each of prompt->media (see docs/prompts.md). `media` may be NULL. On failure nothing is owned.
+bool prompt_build(const struct prompt_context *context, const json_t *request, struct prompt *prompt,
+                  json_t **media, struct error *err);
+
+// Whether prompt_build reads this member of a request.
+bool prompt_reads_field(const char *name);
+
+// Appends the text that the model sees, with each run of pads shortened to "<|image_pad|>×961".
+bool prompt_describe(const struct prompt_context *context, const struct prompt *prompt, struct buffer *text,
+                     struct error *err);
+
+// Splits a file into the content parts that each deserve a reply of their own, decoding no pixels:
+// one {"type": "video", "video": SOURCE}, one {"type": "image", "image": SOURCE}, or for a PDF or a
+// TIFF an {"type": "image", "image": SOURCE, "pages": N} for each page N (from 1)
+// that context->defaults selects. The caller owns the array.
+json_t *prompt_parts_of_file(const struct prompt_context *context, const char *reference, struct error *err);

@@ -1,0 +1,1 @@
+qvl_probe(prompt_probe prompt)
