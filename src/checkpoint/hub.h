@@ -11,6 +11,7 @@ enum hub_files {
     HUB_EVERYTHING,
 };
 
-// `revision` is a branch, tag or commit; NULL means "main".
+// `revision` is a branch, tag or commit; NULL means "main". Fetches what the cache lacks, and falls back on
+// a complete cached copy when the hub fails. While it waits for a reply, it reports a total of 0 bytes.
 bool hub_resolve(const char *model, const char *revision, enum hub_files files,
                  const struct reporter *reporter, char folder[PATH_MAX], struct error *err);

@@ -119,26 +119,28 @@ static bool check_against_index(const struct tensor_set *set, const struct json_
     return true;
 }
 
-static bool add_shards(struct tensor_set *set, const char *folder, const struct json_file *index,
-                       json_t *shards, struct error *err) {
+static bool add_shards(struct tensor_set *set, const char *folder, const struct shards *shards,
+                       struct error *err) {
     const char *name;
     json_t *unused;
-    json_object_foreach(shards, name, unused) {
+    json_object_foreach(shards->files, name, unused) {
         if (!folder_has(folder, name))
             return fail(err, ERROR_NOT_FOUND, "%s names %s, which is missing: finish the download or copy",
-                        index->path, name);
+                        shards->index.path, name);
         if (!add_file(set, folder, name, err))
             return false;
     }
-    return check_against_index(set, index, err);
+    return check_against_index(set, &shards->index, err);
 }
 
-// A single file beside an index that does not name it: two saves went into one folder. An index
-// whose shards are gone is a harmless leftover, but between two sets of weights qvl does not guess.
-static bool add_beside_index(struct tensor_set *set, const char *folder, json_t *shards, struct error *err) {
+// An index whose shards are gone is a harmless leftover, but between two sets of weights qvl does not guess.
+static bool add_single(struct tensor_set *set, const char *folder, const struct shards *shards,
+                       struct error *err) {
+    if (!folder_has(folder, FOLDER_WEIGHTS))
+        return folder_fail_missing(folder, FOLDER_WEIGHTS " or " FOLDER_INDEX, err);
     const char *name;
     json_t *unused;
-    json_object_foreach(shards, name, unused) {
+    json_object_foreach(shards->indexed, name, unused) {
         if (folder_has(folder, name))
             return fail(err, ERROR_INVALID,
                         "%s holds two saves, %s and the shards of %s: remove the older one", folder,
@@ -148,19 +150,11 @@ static bool add_beside_index(struct tensor_set *set, const char *folder, json_t 
 }
 
 static bool add_folder(struct tensor_set *set, const char *folder, struct error *err) {
-    struct json_file index;
-    if (!folder_read_json(folder, FOLDER_INDEX, &index, err))
-        return false;
-    bool has_single = folder_has(folder, FOLDER_WEIGHTS);
-    if (!index.root)
-        return has_single ? add_file(set, folder, FOLDER_WEIGHTS, err)
-                          : folder_fail_missing(folder, FOLDER_WEIGHTS " or " FOLDER_INDEX, err);
-    json_t *shards = shards_from_index(index.root, index.path, err);
-    bool ok = shards && (has_single && !json_member(shards, FOLDER_WEIGHTS)
-                             ? add_beside_index(set, folder, shards, err)
-                             : add_shards(set, folder, &index, shards, err));
-    json_decref(shards);
-    json_decref(index.root);
+    struct shards shards;
+    bool ok = shards_find(folder, folder_has(folder, FOLDER_WEIGHTS), &shards, err) &&
+              (shards.files == shards.indexed ? add_shards(set, folder, &shards, err)
+                                              : add_single(set, folder, &shards, err));
+    shards_free(&shards);
     return ok;
 }
 

@@ -1,6 +1,8 @@
 #include "checkpoint/shards.h"
 
-#include "checkpoint/folder.h"
+enum {
+    MAX_SHARDS = 4096
+};
 
 static bool collect(json_t *weight_map, json_t *shards, struct error *err) {
     if (json_object_size(weight_map) == 0)
@@ -15,17 +17,26 @@ static bool collect(json_t *weight_map, json_t *shards, struct error *err) {
                         name ? name : "a value that is no string");
         if (json_object_set(shards, name, json_true()) != 0)
             return fail_memory(err);
-        if (json_object_size(shards) > SHARDS_MAX)
-            return fail(err, ERROR_INVALID, "weight_map names more than the limit of %d files", SHARDS_MAX);
+        if (json_object_size(shards) > MAX_SHARDS)
+            return fail(err, ERROR_INVALID, "weight_map names more than the limit of %d files", MAX_SHARDS);
     }
     return true;
 }
 
-json_t *shards_from_index(const json_t *index, const char *index_path, struct error *err) {
-    json_t *shards = json_object();
-    if (collect(json_member(index, "weight_map"), shards, err))
-        return shards;
-    error_prefix(err, "%s", index_path);
-    json_decref(shards);
-    return NULL;
+bool shards_find(const char *folder, bool has_single, struct shards *shards, struct error *err) {
+    shards->indexed = json_object();
+    shards->files = NULL;
+    if (!folder_read_json(folder, FOLDER_INDEX, &shards->index, err))
+        return false;
+    if (shards->index.root && !collect(json_member(shards->index.root, "weight_map"), shards->indexed, err))
+        return fail_within(err, "%s", shards->index.path);
+    bool is_single = !shards->index.root || (has_single && !json_member(shards->indexed, FOLDER_WEIGHTS));
+    shards->files = is_single ? json_pack("{sb}", FOLDER_WEIGHTS, true) : json_incref(shards->indexed);
+    return shards->files || fail_memory(err);
+}
+
+void shards_free(struct shards *shards) {
+    json_decref(shards->index.root);
+    json_decref(shards->indexed);
+    json_decref(shards->files);
 }

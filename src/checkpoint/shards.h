@@ -1,11 +1,15 @@
 // Which files hold a checkpoint's weights.
 #pragma once
 
-#include "base/json.h"
+#include "checkpoint/folder.h"
 
-enum {
-    SHARDS_MAX = 4096
+struct shards {
+    struct json_file index; // has no root when the folder has no index
+    json_t *indexed;        // an object whose keys are the files that the index names, all of them plain
+    json_t *files;          // the files to load: `indexed` itself, or just model.safetensors
 };
 
-// Returns a new object whose keys are the file names in an index's weight_map, all of them plain.
-json_t *shards_from_index(const json_t *index, const char *index_path, struct error *err);
+// A model.safetensors that the index does not name is a save of its own, and wins as in transformers.
+// `has_single` says whether the checkpoint has that file. Free the result even on failure.
+bool shards_find(const char *folder, bool has_single, struct shards *shards, struct error *err);
+void shards_free(struct shards *shards);
