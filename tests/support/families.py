@@ -88,7 +88,7 @@ LLAMA3_ROPE = {
 EXPERTS = {
     "num_experts": 6,
     "num_experts_per_tok": 2,
-    "moe_intermediate_size": 44,
+    "moe_intermediate_size": 56,  # torch's grouped product needs a multiple of 8
     "norm_topk_prob": True,
     "decoder_sparse_step": 1,
     "mlp_only_layers": [1],
