@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "media/container.h"
 #include "media/decoders.h"
 #include "media/format.h"
 #include "media/pdf.h"
@@ -79,6 +80,9 @@ static bool decode_page(struct picture *picture, struct document *document, int 
         return pdf_render(&picture->image, document->source, page, dpi ? dpi : DOCUMENT_DEFAULT_DPI, err);
     if (document->format == FORMAT_TIFF)
         return tiff_decode(picture, document->tiff, page, err);
+    if ((document->format == FORMAT_OTHER || document->format == FORMAT_HEIF) &&
+        !container_is_whole(document->source))
+        return fail_damaged(err, "image", ENDS_EARLY);
     if (document->format == FORMAT_OTHER)
         return decode_other(picture, document->source, err);
     return decode_source(picture, document->source, DECODERS[document->format], err);

@@ -43,7 +43,7 @@ bool ffmpeg_finish(struct process *process, bool ok, const char *noun, struct er
     if (!process_finish(process, ok, err))
         return false;
     if (!*process->log)
-        return process->exited_well || fail(err, ERROR_IO, "%s stopped without a message", process->program);
+        return process->exited_well || fail_damaged(err, noun, "ffmpeg stopped without saying why");
     const char *cause = first_complaint(process->log);
     if (strstr(cause, "not on whitelist") || strstr(process->log, INPUT_URL ": Invalid data"))
         return fail(err, ERROR_UNSUPPORTED, "the content is not that of a supported %s format", noun);
@@ -52,10 +52,11 @@ bool ffmpeg_finish(struct process *process, bool ok, const char *noun, struct er
     return fail_damaged(err, noun, cause);
 }
 
-// Single pictures with a signature. SVG is left out because it can name other files.
+// Single pictures with a signature. SVG is left out because it can name other files, and
+// OpenEXR and Sun raster because ffmpeg reads a truncated one without a word.
 static const char IMAGE_DEMUXERS[] =
     "mov,ico,pbm_pipe,pgm_pipe,ppm_pipe,pam_pipe,pfm_pipe,j2k_pipe,jpegxl_pipe,qoi_pipe,psd_pipe,pcx_pipe,"
-    "dds_pipe,dpx_pipe,exr_pipe,sgi_pipe,sunrast_pipe,xbm_pipe,xpm_pipe,xwd_pipe";
+    "dds_pipe,dpx_pipe,sgi_pipe,xbm_pipe,xpm_pipe,xwd_pipe";
 
 bool decode_other(struct picture *picture, const struct source *source, struct error *err) {
     enum {

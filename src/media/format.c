@@ -5,6 +5,7 @@
 enum {
     HEAD_BYTES = 1024,
     TS_SYNC_BYTE = 0x47,
+    TS_PACKET_BYTES = 188,
 };
 
 struct signature {
@@ -42,16 +43,21 @@ static const struct signature SIGNATURES[] = {
     SIGNATURE(FORMAT_VIDEO, 0, "OggS"),
     SIGNATURE(FORMAT_VIDEO, 0, "\x30\x26\xB2\x75"), // ASF (WMV)
     SIGNATURE(FORMAT_VIDEO, 0, "\0\0\1\xBA"),       // MPEG program stream
-    SIGNATURE(FORMAT_VIDEO, 0, "\x06\x0E\x2B\x34"), // MXF
     SIGNATURE(FORMAT_VIDEO, 0, "DKIF"),
 };
 
 // Camcorders put a 4-byte time before each 188-byte packet.
-static bool is_transport_stream(const uint8_t *head, int prefix) {
-    for (int offset = prefix; offset < HEAD_BYTES; offset += 188 + prefix)
-        if (head[offset] != TS_SYNC_BYTE)
-            return false;
-    return true;
+int format_transport_packet_bytes(const struct source *source) {
+    uint8_t head[HEAD_BYTES] = {0};
+    source_peek(source, 0, head, sizeof head);
+    for (int prefix = 0; prefix <= 4; prefix += 4) {
+        int offset = prefix;
+        while (offset < HEAD_BYTES && head[offset] == TS_SYNC_BYTE)
+            offset += TS_PACKET_BYTES + prefix;
+        if (offset >= HEAD_BYTES)
+            return TS_PACKET_BYTES + prefix;
+    }
+    return 0;
 }
 
 enum format format_detect(const struct source *source) {
@@ -62,5 +68,5 @@ enum format format_detect(const struct source *source) {
             return s->format;
     if (memmem(head, sizeof head, "%PDF-", 5)) // readers allow other bytes before it
         return FORMAT_PDF;
-    return is_transport_stream(head, 0) || is_transport_stream(head, 4) ? FORMAT_VIDEO : FORMAT_OTHER;
+    return format_transport_packet_bytes(source) ? FORMAT_VIDEO : FORMAT_OTHER;
 }

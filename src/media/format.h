@@ -17,3 +17,5 @@ enum format {
 };
 
 enum format format_detect(const struct source *source);
+// The packet size of an MPEG transport stream, or 0 for anything else.
+int format_transport_packet_bytes(const struct source *source);

@@ -124,15 +124,6 @@ static bool apply_alpha(struct image *image, const struct image *alpha, struct e
     return true;
 }
 
-// Whether every box ends within the file; the last one holds the pixels.
-static bool is_whole(struct span file) {
-    struct span body;
-    for (struct span rest = file; take_box(&rest, &body);)
-        file = rest;
-    return file.next == file.end ||
-           (file.end - file.next >= 8 && take(&file, 4) <= 1); // open-ended or 64-bit
-}
-
 static bool decode_pixels(struct picture *picture, struct span file, struct span id_field, uint32_t id,
                           const struct item *item, struct error *err) {
     const struct image *image = &picture->image;
@@ -149,8 +140,6 @@ static bool decode_pixels(struct picture *picture, struct span file, struct span
 bool decode_heif(struct picture *picture, const uint8_t *data, size_t size, struct error *err) {
     static const int ORIENTATIONS[3][4] = {{1, 8, 3, 6}, {4, 5, 2, 7}, {2, 7, 4, 5}}; // [mirror][turns]
     struct span file = {data, data + size}, meta = find_box(file, "meta");
-    if (!is_whole(file))
-        return fail_damaged(err, "HEIC or AVIF picture", ENDS_EARLY);
     take(&meta, 4);
     struct span id_field = find_box(meta, "pitm");
     int id_bytes = take(&id_field, 4) >> 24 ? 4 : 2;
@@ -161,6 +150,8 @@ bool decode_heif(struct picture *picture, const uint8_t *data, size_t size, stru
     struct item item = {0};
     read_items(&item, &alpha_id, meta, primary_id);
     picture->orientation = ORIENTATIONS[item.mirror][item.quarter_turns];
+    if (!item.width)
+        return fail_damaged(err, "HEIC or AVIF picture", "it does not state its size");
     if (!image_check_size(item.height, item.width, err) ||
         !decode_pixels(picture, file, id_field, primary_id, &item, err))
         return false;

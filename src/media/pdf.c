@@ -42,8 +42,10 @@ static bool read_info(double *numbers, int count, const struct source *source, c
     char *value = NULL; // the last match: the title and the other free text come first
     for (char *match = info.data; ok && match && (match = strstr(match, label));)
         value = match += strlen(label);
-    for (int i = 0; value && i < count; i++)
-        numbers[i] = strtod(value + strspn(value, " x"), &value);
+    for (int i = 0; value && i < count; i++) {
+        numbers[i] = strtod(value + (*value == 'x'), NULL);
+        value += strcspn(value, "x");
+    }
     buffer_free(&info);
     return ok && (value || fail_damaged(err, "PDF", "pdfinfo finds no page"));
 }

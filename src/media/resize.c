@@ -91,8 +91,8 @@ ALSO_FOR_AVX2 static void blend_lines(uint8_t *out, int outputs, const uint8_t *
     }
 }
 
-// out[x][y] = in[y][x]. A pixel moves as four bytes, whose last the next pixel overwrites, except at the
-// ends of rows, where that byte is not ours.
+// out[x][y] = in[y][x]. A pixel moves as four bytes, whose last the next pixel overwrites; only the
+// last pixel of a line moves as three.
 static void transpose(uint8_t *out, size_t out_stride, const uint8_t *in, size_t in_stride, int rows,
                       int columns) {
     for (int x = 0; x < columns; x++, out += out_stride, in += 3) {
@@ -139,9 +139,14 @@ bool resize_bicubic(uint8_t *out, struct extent size, const struct image *image,
     } else if (size.width == image->width) {
         ok = resize_down(&result, image, &arena);
     } else {
-        if (!image_create(&between, image->height, size.width, 3, err))
+        // The order shows in the pixels. This is Pillow 13's rule, which keeps the slower pass small.
+        int lost_rows = image->height - size.height, lost_columns = image->width - size.width;
+        bool down_first = lost_rows > 0 && lost_rows > 2 * lost_columns;
+        if (!image_create(&between, down_first ? size.height : image->height,
+                          down_first ? image->width : size.width, 3, err))
             return false;
-        ok = resize_across(&between, image, &arena) && resize_down(&result, &between, &arena);
+        ok = down_first ? resize_down(&between, image, &arena) && resize_across(&result, &between, &arena)
+                        : resize_across(&between, image, &arena) && resize_down(&result, &between, &arena);
     }
     image_free(&between);
     arena_free(&arena);

@@ -195,6 +195,24 @@ static bool check_samples(const TIFFRGBAImage *page, struct error *err) {
     return true;
 }
 
+// libtiff 4.5 refuses an uncompressed tile unless its read buffer has just that size, and rounds up
+// the buffers that it makes itself.
+static bool walk_blocks(struct image *image, TIFFRGBAImage *page, struct error *err) {
+    uint16_t compression;
+    TIFFGetFieldDefaulted(page->tif, TIFFTAG_COMPRESSION, &compression);
+    void *tile = NULL;
+    if (TIFFIsTiled(page->tif) && compression == COMPRESSION_NONE) {
+        if (!(tile = malloc((size_t)TIFFTileSize(page->tif))))
+            return fail_memory(err);
+        TIFFReadBufferSetup(page->tif, tile, TIFFTileSize(page->tif));
+    }
+    bool ok = TIFFRGBAImageGet(page, (uint32_t *)image->rgb, page->width, page->height);
+    if (tile)
+        TIFFReadBufferSetup(page->tif, NULL, 1);
+    free(tile);
+    return ok || fail_damaged(err, "TIFF", "its pixels do not decode");
+}
+
 static bool read_pixels(struct picture *picture, TIFFRGBAImage *page, struct error *err) {
     struct image *image = &picture->image;
     if (!image_create(image, page->height, page->width, 4, err) || !check_samples(page, err))
@@ -207,8 +225,8 @@ static bool read_pixels(struct picture *picture, TIFFRGBAImage *page, struct err
         page->put.contig = put_interleaved;
     else if (has_plain_samples(page))
         page->put.separate = put_planar;
-    if (!TIFFRGBAImageGet(page, (uint32_t *)image->rgb, page->width, page->height))
-        return fail_damaged(err, "TIFF", "its pixels do not decode");
+    if (!walk_blocks(image, page, err))
+        return false;
 
     if (is_cmyk) {
         image_flatten_cmyk(image, false);

@@ -29,9 +29,9 @@ static void write_filters(struct buffer *text, const struct video *video, const 
     bool turned = video->orientation >= 5;
     buffer_printf(text, "select='gte(n,%d)+", video->frame_count - 1);
     write_search(text, indices, count);
-    // Bilinear chroma is what PyAV and torchcodec ask of the same converter.
-    buffer_printf(text, "',scale=%d:%d:flags=bilinear," FFMPEG_TO_RGB, turned ? video->height : video->width,
-                  turned ? video->width : video->height);
+    // Bilinear chroma, by field where the frame is interlaced, is what PyAV gets from the same converter.
+    buffer_printf(text, "',scale=%d:%d:flags=bilinear:interl=-1," FFMPEG_TO_RGB,
+                  turned ? video->height : video->width, turned ? video->width : video->height);
 }
 
 // Allows a decoder as slow as 5 million pixels a second, several times slower than any real one.

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "media/bytes.h"
+#include "media/container.h"
 #include "media/decoders.h"
 #include "media/ffmpeg.h"
 #include "media/format.h"
@@ -173,29 +173,6 @@ static bool set_times(struct video *video, const struct probe *probe, struct err
     return true;
 }
 
-// MP4 and AVI are runs of chunks that state their sizes, and ffmpeg does not notice every cut in them.
-static bool chunks_are_whole(const struct source *source) {
-    uint8_t head[16] = {0};
-    source_peek(source, 0, head, sizeof head);
-    bool is_avi = memcmp(head, "RIFF", 4) == 0;
-    if (!is_avi && memcmp(head + 4, "ftyp", 4) != 0)
-        return true;
-    for (int64_t offset = 0; source_peek(source, offset, head, sizeof head) >= 8;) {
-        // Anything else that overruns the file is a maker's trailer.
-        bool is_chunk = is_avi ? memcmp(head, "RIFF", 4) == 0
-                               : memcmp(head + 4, "mdat", 4) == 0 || memcmp(head + 4, "moo", 3) == 0;
-        uint64_t size = is_avi ? load_little_endian(head + 4, 4) + 8 : load_big_endian(head, 4);
-        if (size == 1)
-            size = load_big_endian(head + 8, 8);
-        if (size < 8 || size == (uint64_t)UINT32_MAX + 8) // written as a stream, with no size
-            break;
-        if (size > (uint64_t)(source->size - offset))
-            return !is_chunk;
-        offset += (int64_t)size;
-    }
-    return true;
-}
-
 // ffmpeg plays a cut GIF or PNG as far as it goes; their own decoders read to the end.
 static bool check_animation(const struct source *source, picture_decoder *decode, struct error *err) {
     struct picture picture = {0};
@@ -218,7 +195,7 @@ static bool check_container(const struct source *source, struct error *err) {
     case FORMAT_PDF:
         return fail(err, ERROR_INVALID, "this is not a video; give it as an image");
     default:
-        return chunks_are_whole(source) || fail_damaged(err, "video", ENDS_EARLY);
+        return container_is_whole(source) || fail_damaged(err, "video", ENDS_EARLY);
     }
 }
 

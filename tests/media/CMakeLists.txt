@@ -1,1 +1,2 @@
 qvl_probe(media_probe media)
+qvl_test(test_media media)
