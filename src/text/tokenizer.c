@@ -50,6 +50,10 @@ static struct span slice(struct span text, size_t start, size_t end) {
 static bool encode_words(struct encoder *encoder, struct span text, int stage) {
     const struct tokenizer *tokenizer = encoder->tokenizer;
     if (text.size && stage == tokenizer->pipeline.pattern_count) {
+        if (text.size > TOKENIZER_MAX_WORD_BYTES)
+            return fail(encoder->err, ERROR_INVALID,
+                        "the text has one word of %zu bytes, and the limit is %d", text.size,
+                        TOKENIZER_MAX_WORD_BYTES);
         bpe_encode_word(&tokenizer->bpe, text, &encoder->scratch, encoder->ids);
         return true;
     }

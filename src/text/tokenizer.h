@@ -6,7 +6,8 @@
 #include "base/error.h"
 
 enum {
-    TOKENIZER_MAX_TEXT_BYTES = 64 << 20 // in one tokenizer_encode
+    TOKENIZER_MAX_TEXT_BYTES = 64 << 20, // in one tokenizer_encode
+    TOKENIZER_MAX_WORD_BYTES = 4 << 20,  // merging takes 28 bytes of memory for each
 };
 
 struct tokenizer;

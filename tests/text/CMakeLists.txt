@@ -1,1 +1,2 @@
 qvl_probe(text_probe text)
+qvl_test(test_text text)
