@@ -1,0 +1,2 @@
+qvl_layer(ops SOURCES cpu/cpu.c cpu/tiers.c USES base)
+qvl_native_kernels(qvl_ops)

@@ -1,0 +1,230 @@
+// The matrix product. Inputs are encoded once; then each task takes some rows and some panels, and
+// goes through the segments in order.
+#include <assert.h>
+
+#include "ops/cpu/kernels/packed.h"
+
+#ifndef TASK_ROWS_
+#define TASK_ROWS_ 258
+#define TASK_COLS_ 128
+#define FEW_ 3
+#define AHEAD_ 2048
+#endif
+enum {
+    TASK_ROWS = TASK_ROWS_, // a segment of their inputs stays in the level-2 cache
+    TASK_PANELS = TASK_COLS_ / PANEL,
+    FEW_ROWS = FEW_, // up to here, weights go straight from memory to registers
+    ENCODE_ROWS = 8,
+    PREFETCH_BYTES = AHEAD_,
+    GROUP_BYTES = GROUP_VECTORS * sizeof(vi),
+};
+
+struct product {
+    const struct cpu *cpu;
+    struct linear_args args;
+    struct packed packed;
+    const vi *weights;
+    word *inputs;  // [segments][rows][SEGMENT_STEPS]
+    float *scales; // [segments][rows]
+    int64_t task_rows, task_panels;
+};
+
+struct task_scratch {
+    vi steps[SEGMENT_STEPS][2]; // one block, unpacked; it stays in the level-1 cache
+    vf sums[TASK_PANELS][TASK_ROWS + 1][2];
+};
+static_assert(sizeof(struct task_scratch) <= THREAD_SCRATCH_BYTES, "a task fits");
+
+// One block against a run of rows.
+struct pass {
+    vf (*sums)[2];
+    const word *inputs;
+    const float *scales;
+    const vi *block;
+    int64_t steps;
+};
+
+static void encode_rows(const void *context, int64_t task, int thread) {
+    (void)thread;
+    const struct product *job = context;
+    int64_t rows = job->args.rows, width = job->args.matrix->shape.inputs;
+    for (int64_t row = task * ENCODE_ROWS; row < MIN(rows, (task + 1) * ENCODE_ROWS); row++) {
+        for (int64_t segment = 0; segment < job->packed.segments; segment++) {
+            int64_t first = segment * SEGMENT_INPUTS, count = segment_inputs(&job->packed, segment) / LANES;
+            const float *in = job->args.in + row * width + first;
+            const vf *balance = (const vf *)job->weights + first / LANES;
+            vf values[SEGMENT_INPUTS / LANES];
+            for (int64_t i = 0; i < count; i++)
+                values[i] = vf_load_first(in + i * LANES, width - first - i * LANES) * balance[i];
+            int64_t slot = segment * rows + row;
+            job->scales[slot] = encode_by_length(job->inputs + slot * SEGMENT_STEPS, values, count);
+        }
+    }
+}
+
+INLINE void add_to_sums(int rows, const struct tile *tile, const struct pass *pass, int64_t first) {
+    vf(*sums)[2] = pass->sums + first;
+    const float *scales = pass->scales + first;
+    const vf *weight_scales = (const vf *)pass->block;
+    UNROLLED for (int row = 0; row < rows; row++) {
+        UNROLLED for (int side = 0; side < 2; side++) {
+            vf sum = tile_sum(tile, row, side) * weight_scales[side];
+            sums[row][side] = vf_fma(sum, vf_splat(scales[row]), sums[row][side]);
+        }
+    }
+}
+
+INLINE void prefetch_group(const char *group) {
+    UNROLLED for (int line = 0; line < GROUP_BYTES; line += 64) {
+        __builtin_prefetch(group + line, 0, 2);
+    }
+}
+
+INLINE void multiply_packed(int rows, const struct pass *pass) {
+    struct tile tile;
+    tile_clear(&tile, rows);
+    const vi *group = pass->block + 2;
+    for (const word *in = pass->inputs, *end = in + pass->steps; in < end; in += GROUP_STEPS) {
+        prefetch_group((const char *)group + PREFETCH_BYTES);
+        UNROLLED for (int step = 0; step < GROUP_STEPS; step++) {
+            vi right[2] = {group_step(group, step), group_step(group + 1, step)};
+            tile_step(&tile, rows, in + step, SEGMENT_STEPS, right);
+        }
+        group += GROUP_VECTORS;
+    }
+    add_to_sums(rows, &tile, pass, 0);
+}
+
+// While it runs, it draws `fetch_stride` bytes a step from `fetch` into the cache.
+INLINE void multiply_unpacked(int rows, const struct pass *pass, int64_t first, const vi *right,
+                              const char *fetch, int64_t fetch_stride) {
+    struct tile tile;
+    tile_clear(&tile, rows);
+    const word *in = pass->inputs + first * SEGMENT_STEPS;
+    for (const word *end = in + pass->steps; in < end; in++, right += 2, fetch += fetch_stride) {
+        __builtin_prefetch(fetch, 0, 2);
+        tile_step(&tile, rows, in, SEGMENT_STEPS, right);
+    }
+    add_to_sums(rows, &tile, pass, first);
+}
+
+static void multiply_block(const struct pass *pass, int64_t rows, vi (*steps)[2], const vi *next_block) {
+    if (rows <= FEW_ROWS) {
+        WITH_TILE_ROWS(multiply_packed, rows, pass);
+        return;
+    }
+    const vi *right = pass->block + 2;
+    if (KERNEL_INT16) {
+        for (int64_t first = 0; first < pass->steps; first += GROUP_STEPS, right += GROUP_VECTORS) {
+            vi group[GROUP_VECTORS];
+            UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
+                group[i] = right[i];
+            }
+            UNROLLED for (int i = 0; i < 2 * GROUP_STEPS; i++) {
+                steps[first + i / 2][i % 2] = group_step(group + i % 2, i / 2);
+            }
+        }
+        right = steps[0];
+    }
+    // The next block arrives in equal shares during this one's tiles.
+    int64_t tiles = ceil_div(rows, TILE_ROWS), stride = ceil_div(GROUP_BYTES / GROUP_STEPS, tiles);
+    for (int64_t tile = 0, first = 0; tile < tiles; tile++) {
+        int64_t height = ceil_div(rows - first, tiles - tile);
+        const char *fetch = (const char *)next_block + tile * pass->steps * stride;
+        WITH_TILE_ROWS(multiply_unpacked, height, pass, first, right, fetch, stride);
+        first += height;
+    }
+}
+
+// Adds the bias, applies the activation and writes the outputs of some panels.
+static void finish(const struct product *job, struct task_scratch *scratch, int64_t first_row, int64_t rows,
+                   int64_t first_panel, int64_t panels) {
+    const struct linear_args args = job->args;
+    const vf *bias = (const vf *)job->weights + bias_offset(&job->packed, first_panel);
+    bool gated = args.matrix->shape.gated;
+    int64_t outputs = matrix_outputs(&args.matrix->shape), first = first_panel * job->packed.panel_outputs;
+    int64_t count = MIN(outputs - first, panels * job->packed.panel_outputs);
+    for (int64_t row = 0; row < rows; row++) {
+        float *out = args.out + (first_row + row) * outputs + first;
+        for (int64_t done = 0, i = 0; done < count; done += LANES, i += gated ? 2 : 1) {
+            const vf *sums = &scratch->sums[i / 2][row][i % 2];
+            vf value = vf_activate(sums[0] + bias[i], args.activation);
+            if (gated)
+                value *= sums[1] + bias[i + 1];
+            if (args.add)
+                value += vf_load_first(out + done, count - done);
+            vf_store_first(out + done, value, count - done);
+        }
+    }
+}
+
+static void multiply_task(const void *context, int64_t task, int thread) {
+    const struct product *job = context;
+    const struct packed *packed = &job->packed;
+    struct task_scratch *scratch = thread_scratch(job->cpu, thread);
+    int64_t row_tasks = ceil_div(job->args.rows, job->task_rows);
+    int64_t first_row = task % row_tasks * job->task_rows, first_panel = task / row_tasks * job->task_panels;
+    int64_t rows = MIN(job->task_rows, job->args.rows - first_row);
+    int64_t end_panel = MIN(first_panel + job->task_panels, packed->panels);
+
+    // Many rows go across panels, to reuse each segment of inputs. A few go along one panel at a
+    // time, which reads the weights in the order that they are stored.
+    int64_t across = rows <= 2 * TILE_ROWS ? 1 : TASK_PANELS;
+    for (; first_panel < end_panel; first_panel += across) {
+        int64_t panels = MIN(across, end_panel - first_panel);
+        for (int64_t i = 0; i < panels; i++)
+            memset(scratch->sums[i], 0, rows * sizeof scratch->sums[i][0]);
+        for (int64_t segment = 0; segment < packed->segments; segment++) {
+            for (int64_t i = 0; i < panels; i++) {
+                int64_t slot = segment * job->args.rows + first_row, panel = first_panel + i;
+                struct pass pass = {
+                    .sums = scratch->sums[i],
+                    .inputs = job->inputs + slot * SEGMENT_STEPS,
+                    .scales = job->scales + slot,
+                    .block = job->weights + block_offset(packed, panel, segment),
+                    .steps = segment_inputs(packed, segment) / WORD_VALUES,
+                };
+                int64_t next = i + 1 < panels ? block_offset(packed, panel + 1, segment)
+                               : segment + 1 < packed->segments
+                                   ? block_offset(packed, first_panel, segment + 1)
+                                   : block_offset(packed, panel + 1, 0);
+                multiply_block(&pass, rows, scratch->steps, job->weights + next);
+            }
+        }
+        finish(job, scratch, first_row, rows, first_panel, panels);
+    }
+}
+
+static void multiply(struct product *job) {
+    enum {
+        TASKS_PER_THREAD = 8
+    };
+    int64_t rows = job->args.rows, panels = job->packed.panels;
+    struct pool *pool = job->cpu->pool;
+    job->inputs = shared_scratch(job->cpu);
+    job->scales = (float *)(job->inputs + job->packed.segments * rows * SEGMENT_STEPS);
+    pool_run(pool, ceil_div(rows, ENCODE_ROWS), encode_rows, job);
+
+    job->task_rows = round_up(ceil_div(rows, ceil_div(rows, TASK_ROWS)), TILE_ROWS);
+    int64_t row_tasks = ceil_div(rows, job->task_rows);
+    job->task_panels = ceil_div(panels * row_tasks, TASKS_PER_THREAD * pool_threads(pool));
+    if (rows > 2 * TILE_ROWS)
+        job->task_panels = MIN(job->task_panels, TASK_PANELS);
+    pool_run(pool, row_tasks * ceil_div(panels, job->task_panels), multiply_task, job);
+}
+
+void cpu_linear(struct backend *backend, const struct linear_args *args) {
+    const struct matrix_shape *shape = &args->matrix->shape;
+    struct product job = {.cpu = cpu_of(backend),
+                          .args = *args,
+                          .packed = packed_layout(shape),
+                          .weights = args->matrix->packed};
+    int64_t fit = SHARED_SCRATCH_BYTES / (job.packed.segments * (SEGMENT_STEPS + 1) * (int64_t)sizeof(word));
+    for (int64_t done = 0; done < args->rows; done += job.args.rows) {
+        int64_t left = args->rows - done;
+        job.args.rows = ceil_div(left, ceil_div(left, fit));
+        job.args.in = args->in + done * shape->inputs;
+        job.args.out = args->out + done * matrix_outputs(shape);
+        multiply(&job);
+    }
+}

@@ -1,0 +1,197 @@
+// From a checkpoint's tensors to the packed form.
+#include <assert.h>
+
+#include "ops/cpu/kernels/packed.h"
+
+// Column sizes are summed in this many bands of panels, whatever the thread count.
+enum {
+    BANDS = 16
+};
+static_assert(BANDS * OPS_MAX_INPUTS * sizeof(float) <= SHARED_SCRATCH_BYTES, "the bands' sums fit");
+static_assert(OPS_MAX_INPUTS * sizeof(float) <= THREAD_SCRATCH_BYTES, "a row fits");
+
+typedef uint16_t narrow_vector __attribute__((vector_size(2 * LANES)));
+
+INLINE vf widen(const char *from, enum dtype dtype) {
+    if (dtype == DTYPE_F32)
+        return vf_load((const float *)from);
+    narrow_vector narrow;
+    memcpy(&narrow, from, sizeof narrow);
+    vu bits = __builtin_convertvector(narrow, vu);
+    if (dtype == DTYPE_BF16)
+        return (vf)(bits << 16);
+    vu magnitude = bits & 0x7FFF;
+    vf normal = (vf)((magnitude << 13) + ((127 - 15) << 23));
+    vf denormal = __builtin_convertvector((vi)magnitude, vf) * 0x1p-24f;
+    vu value = (vu)vf_select(magnitude < 0x400, denormal, normal);
+    return (vf)(value | ((vu)(magnitude >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
+}
+
+// Reads `count` values of a row from `column` on.
+static void read_values(float *to, const struct source *from, int64_t row, int64_t column, int64_t count) {
+    enum dtype dtype = from->dtype;
+    int64_t size = dtype_bytes(dtype), stride = from->column_stride * size;
+    const char *data = (const char *)from->data + row * from->row_stride * size + column * stride;
+    int64_t done = 0;
+    for (; stride == size && done + LANES <= count; done += LANES)
+        vf_store(to + done, widen(data + done * size, dtype));
+    for (; done < count; done += LANES) {
+        char gathered[LANES * sizeof(float)] = {0};
+        for (int64_t i = 0; i < MIN(count - done, LANES); i++) {
+            if (size == 2)
+                memcpy(gathered + 2 * i, data + (done + i) * stride, 2);
+            else
+                memcpy(gathered + 4 * i, data + (done + i) * stride, 4);
+        }
+        vf_store_first(to + done, widen(gathered, dtype), count - done);
+    }
+}
+
+void cpu_load_row(struct backend *backend, float *to, const struct source *from, int64_t row, int64_t width) {
+    (void)backend;
+    read_values(to, from, row, 0, width);
+}
+
+struct packing {
+    const struct cpu *cpu;
+    const struct matrix_shape *shape;
+    const struct source *weights, *biases;
+    struct packed packed;
+    vf *memory;
+    vf *columns; // [BANDS][inputs]: each band's sums of squares; then, in the first, 1 / balance
+};
+
+// Finds the source of a panel's output. Returns false for padding.
+static bool find_row(const struct matrix_shape *shape, int64_t panel, int lane, int *part, int64_t *row) {
+    if (shape->gated) {
+        *part = lane / LANES;
+        *row = panel * LANES + lane % LANES;
+        return *row < shape->part_rows[0];
+    }
+    *row = panel * PANEL + lane;
+    for (*part = 0; *part < shape->parts; ++*part) {
+        if (*row < shape->part_rows[*part])
+            return true;
+        *row -= shape->part_rows[*part];
+    }
+    return false;
+}
+
+// Reads `count` inputs of a panel's output from `column` on, with zeros for padding.
+static void read_padded(vf *to, const struct packing *job, int64_t panel, int lane, int64_t column,
+                        int64_t count) {
+    int part;
+    int64_t row, real = 0;
+    if (find_row(job->shape, panel, lane, &part, &row)) {
+        real = MIN(count, job->shape->inputs - column);
+        read_values((float *)to, &job->weights[part], row, column, real);
+    }
+    if (real < count)
+        memset((float *)to + real, 0, (count - real) * sizeof(float));
+}
+
+// Rows are brought to unit length first, so that a few large ones do not speak for all.
+static void measure_band(const void *context, int64_t band, int thread) {
+    const struct packing *job = context;
+    int64_t vectors = job->packed.inputs / LANES, panels = job->packed.panels;
+    vf *row = thread_scratch(job->cpu, thread), *sums = job->columns + band * vectors;
+    memset(sums, 0, vectors * sizeof *sums);
+    for (int64_t panel = panels * band / BANDS; panel < panels * (band + 1) / BANDS; panel++) {
+        for (int lane = 0; lane < PANEL; lane++) {
+            read_padded(row, job, panel, lane, 0, job->packed.inputs);
+            vf even = {0}, odd = {0};
+            for (int64_t i = 0; i < vectors; i += 2) {
+                even += row[i] *= row[i];
+                odd += row[i + 1] *= row[i + 1];
+            }
+            vf weight = vf_splat(1 / (vf_sum(even + odd) + 1e-34f));
+            for (int64_t i = 0; i < vectors; i++)
+                sums[i] = vf_fma(row[i], weight, sums[i]);
+        }
+    }
+}
+
+static void balance_columns(const struct packing *job) {
+    int64_t inputs = job->packed.inputs;
+    float *balance = (float *)job->memory, *columns = (float *)job->columns;
+    if (KERNEL_INT16)
+        pool_run(job->cpu->pool, BANDS, measure_band, job);
+    for (int64_t i = 0; i < inputs; i++) {
+        float sum = KERNEL_INT16 ? 1e-24f : 1;
+        for (int band = 0; KERNEL_INT16 && band < BANDS; band++)
+            sum += columns[band * inputs + i];
+        balance[i] = sqrtf(sum);
+        columns[i] = 1 / balance[i];
+    }
+}
+
+// Packs the LANES outputs on one side of a block.
+static void pack_side(const struct packing *job, int64_t panel, int64_t segment, int side) {
+    vi *block = (vi *)job->memory + block_offset(&job->packed, panel, segment);
+    int64_t inputs = segment_inputs(&job->packed, segment), steps = inputs / WORD_VALUES;
+    const vf *inverse_balance = job->columns + segment * SEGMENT_INPUTS / LANES;
+    vi encoded[LANES][SEGMENT_STEPS / LANES];
+    vf scales = {0};
+    for (int lane = 0; lane < LANES; lane++) {
+        vf values[SEGMENT_INPUTS / LANES];
+        read_padded(values, job, panel, side * LANES + lane, segment * SEGMENT_INPUTS, inputs);
+        for (int64_t i = 0; KERNEL_INT16 && i < inputs / LANES; i++)
+            values[i] *= inverse_balance[i];
+        scales[lane] = encode_by_max((word *)encoded[lane], values, inputs / LANES, WEIGHT_LIMIT);
+    }
+    block[side] = (vi)scales;
+    for (int64_t step = 0; step < steps; step += LANES) {
+        vi square[LANES];
+        UNROLLED for (int lane = 0; lane < LANES; lane++) {
+            square[lane] = encoded[lane][step / LANES];
+        }
+        vi_transpose(square);
+        UNROLLED for (int i = 0; i < LANES; i += GROUP_STEPS) {
+            group_pack(block + 2 + (step + i) / GROUP_STEPS * GROUP_VECTORS + side, square + i);
+        }
+    }
+}
+
+static void pack_panel(const struct packing *job, int64_t panel) {
+    float *bias = (float *)(job->memory + bias_offset(&job->packed, panel));
+    for (int lane = 0; lane < PANEL; lane++) {
+        int part;
+        int64_t row;
+        bias[lane] = 0;
+        if (find_row(job->shape, panel, lane, &part, &row) && job->biases[part].data)
+            read_values(&bias[lane], &job->biases[part], 0, row, 1);
+    }
+    for (int side = 0; side < 2; side++)
+        for (int64_t segment = 0; segment < job->packed.segments; segment++)
+            pack_side(job, panel, segment, side);
+}
+
+// Long runs of panels keep threads from waiting on the same fresh page.
+static void pack_share(const void *context, int64_t share, int thread) {
+    (void)thread;
+    const struct packing *job = context;
+    int64_t panels = job->packed.panels, shares = 2 * pool_threads(job->cpu->pool);
+    for (int64_t panel = panels * share / shares; panel < panels * (share + 1) / shares; panel++)
+        pack_panel(job, panel);
+}
+
+int64_t cpu_matrix_bytes(const struct matrix_shape *shape) {
+    struct packed packed = packed_layout(shape);
+    return block_offset(&packed, packed.panels, 0) * (int64_t)sizeof(vi);
+}
+
+void cpu_pack(struct backend *backend, const struct matrix *matrix, const struct source *weights,
+              const struct source *biases) {
+    const struct cpu *cpu = cpu_of(backend);
+    struct packing job = {
+        cpu,
+        &matrix->shape,
+        weights,
+        biases,
+        packed_layout(&matrix->shape),
+        matrix->packed,
+        shared_scratch(cpu),
+    };
+    balance_columns(&job);
+    pool_run(cpu->pool, 2 * pool_threads(cpu->pool), pack_share, &job);
+}

@@ -1,0 +1,79 @@
+// The packed form of a matrix:
+//
+//   float balance[inputs]          what each input is multiplied by before it is encoded
+//   float bias[panels][PANEL]
+//   blocks[panels][segments]       float scale[PANEL], then the segment's steps of the panel
+//
+// The sum runs a segment at a time. In int16, a weight has 12 bits and a scale for its row and
+// segment. Columns are first divided by their size, and the inputs multiplied by it, so that an input
+// is encoded as finely as it matters to the output, whatever outliers the model has learned.
+//
+// A gated matrix has gate rows in a panel's first vector, and the matching up rows in its second.
+#pragma once
+
+#include "ops/cpu/kernels/tile.h"
+
+enum {
+    SEGMENT_STEPS = 256,
+    SEGMENT_INPUTS = SEGMENT_STEPS * WORD_VALUES,
+    WEIGHT_LIMIT = 2047, // times sqrt(SEGMENT_INPUTS) times 2^15 is below 2^31
+    GROUP_STEPS = 4,     // in int16, four steps are stored in the room of three
+    GROUP_VECTORS = 2 * (KERNEL_INT16 ? 3 : 4),
+};
+
+struct packed {
+    int64_t inputs; // padded with zeros
+    int64_t panels, segments;
+    int64_t panel_outputs; // PANEL, or LANES when gated
+    int64_t panel_vectors; // the size of a panel's blocks
+};
+
+INLINE struct packed packed_layout(const struct matrix_shape *shape) {
+    struct packed packed = {.inputs = round_up(shape->inputs, PANEL)};
+    packed.panel_outputs = shape->gated ? LANES : PANEL;
+    packed.panels = ceil_div(matrix_outputs(shape), packed.panel_outputs);
+    packed.segments = ceil_div(packed.inputs, SEGMENT_INPUTS);
+    packed.panel_vectors = 2 * packed.segments + packed.inputs / WORD_VALUES / GROUP_STEPS * GROUP_VECTORS;
+    return packed;
+}
+
+// Offsets count vectors; the balance is at 0.
+INLINE int64_t bias_offset(const struct packed *packed, int64_t panel) {
+    return packed->inputs / LANES + 2 * panel;
+}
+
+INLINE int64_t block_offset(const struct packed *packed, int64_t panel, int64_t segment) {
+    return bias_offset(packed, packed->panels) + panel * packed->panel_vectors +
+           segment * (2 + SEGMENT_STEPS / GROUP_STEPS * GROUP_VECTORS);
+}
+
+INLINE int64_t segment_inputs(const struct packed *packed, int64_t segment) {
+    return MIN(packed->inputs - segment * SEGMENT_INPUTS, SEGMENT_INPUTS);
+}
+
+// Three steps take the top 12 bits of three vectors. Their low four bits are chosen so that the
+// fourth step is the low 12 bits of a << 8 ^ b << 4 ^ c, which needs no masks to read.
+// In both functions the packed vectors are two apart, as the panel's sides alternate.
+INLINE void group_pack(vi *to, const vi steps[GROUP_STEPS]) {
+    if (!KERNEL_INT16) {
+        UNROLLED for (int i = 0; i < GROUP_STEPS; i++) {
+            to[2 * i] = steps[i];
+        }
+        return;
+    }
+    vus last = (vus)steps[3];
+    vus c = (vus)steps[2] << 4 | (last & 15);
+    vus b = (vus)steps[1] << 4 | ((last ^ c) >> 4 & 15);
+    vus a = (vus)steps[0] << 4 | ((last ^ c ^ b << 4) >> 8 & 15);
+    to[0] = (vi)a;
+    to[2] = (vi)b;
+    to[4] = (vi)c;
+}
+
+INLINE vi group_step(const vi *from, int step) {
+    if (!KERNEL_INT16)
+        return from[2 * step];
+    if (step < 3)
+        return (vi)((vs)from[2 * step] >> 4);
+    return (vi)((vs)((vus)from[0] << 12 ^ (vus)from[2] << 8 ^ (vus)from[4] << 4) >> 4);
+}

@@ -1,0 +1,84 @@
+// Between the QKV product and attention: head norms, RoPE and the cache write.
+#include "ops/cpu/kernels/page.h"
+
+struct storing {
+    const struct attention_layout *layout;
+    const struct store_args *args;
+    struct page_layout page;
+};
+
+static void rotate(float *out, const float *in, const struct norm *norm, const float *rotation, int64_t dim) {
+    if (norm) {
+        cpu_norm_row(out, in, norm);
+        in = out;
+    }
+    int64_t half = dim / 2;
+    for (int64_t i = 0; i < half; i += LANES) {
+        vf x = vf_load_first(in + i, half - i), y = vf_load_first(in + half + i, half - i);
+        vf cosine = vf_load_first(rotation + i, half - i),
+           sine = vf_load_first(rotation + half + i, half - i);
+        vf_store_first(out + i, x * cosine - y * sine, half - i);
+        vf_store_first(out + half + i, y * cosine + x * sine, half - i);
+    }
+}
+
+static void write_slot(word *head, const struct page_layout page, int64_t slot, const float *key,
+                       const float *value, int64_t dim) {
+    vf padded[HEAD_VECTORS];
+    vi vectors[HEAD_VECTORS];
+    word *encoded = (word *)vectors;
+
+    load_head(padded, key, dim);
+    ((float *)head)[KEY_SCALES + slot] = encode_by_length(encoded, padded, page.padded_dim / LANES);
+    word *keys = head + KEYS + slot / PANEL * page.key_steps * PANEL + slot % PANEL;
+    for (int64_t step = 0; step < page.key_steps; step++)
+        keys[step * PANEL] = encoded[step];
+
+    load_head(padded, value, dim);
+    ((float *)head)[VALUE_SCALES + slot] =
+        encode_by_max(encoded, padded, page.padded_dim / LANES, VALUE_LIMIT);
+    for (int64_t first = 0; first < page.padded_dim; first += PANEL) {
+        word *values = head + page.values + first * PAGE_STEPS + slot / WORD_VALUES * PANEL;
+        for (int i = 0; i < PANEL; i++) {
+            if (KERNEL_INT16)
+                ((half_word *)values)[2 * i + slot % 2] = ((const half_word *)encoded)[first + i];
+            else
+                values[i] = encoded[first + i];
+        }
+    }
+}
+
+static void store_run(const void *context, int64_t task, int thread) {
+    (void)thread;
+    const struct storing *job = context;
+    const struct store_args *args = job->args;
+    struct head_shape shape = job->layout->shape;
+    struct row_run run = find_run(job->layout, PAGE_TOKENS, task);
+    int64_t dim = shape.head_dim;
+    for (int64_t i = 0; i < run.rows; i++) {
+        int64_t row = run.row + i, place = run.span->first_key + run.in_span + i;
+        const float *queries = args->qkv + row * (shape.heads + 2 * shape.kv_heads) * dim;
+        const float *keys = queries + shape.heads * dim, *values = keys + shape.kv_heads * dim;
+        const float *rotation = args->rotation + row * dim;
+        for (int64_t head = 0; head < shape.heads; head++)
+            rotate(args->queries + (row * shape.heads + head) * dim, queries + head * dim, args->query_norm,
+                   rotation, dim);
+        for (int64_t head = 0; head < shape.kv_heads; head++) {
+            float key[OPS_MAX_HEAD_DIM];
+            rotate(key, keys + head * dim, args->key_norm, rotation, dim);
+            word *page =
+                page_head(&job->layout->cache, &job->page, run.span->pages[place / PAGE_TOKENS], head);
+            write_slot(page, job->page, place % PAGE_TOKENS, key, values + head * dim, dim);
+        }
+    }
+}
+
+int64_t cpu_page_bytes(const struct head_shape *shape) {
+    return shape->kv_heads * page_layout_of(shape).head_words * (int64_t)sizeof(word);
+}
+
+void cpu_store(struct backend *backend, const struct attention_layout *layout,
+               const struct store_args *args) {
+    struct storing job = {layout, args, page_layout_of(&layout->shape)};
+    pool_run(cpu_of(backend)->pool, count_runs(layout, PAGE_TOKENS), store_run, &job);
+}

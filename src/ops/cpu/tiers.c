@@ -1,0 +1,54 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "ops/cpu/cpu.h"
+
+#define DECLARE_TIER(name) extern const struct ops ops_##name##_int16, ops_##name##_float32
+#define TIER(name, is_supported)                                                                             \
+    { #name, is_supported, &ops_##name##_int16, &ops_##name##_float32 }
+
+DECLARE_TIER(generic);
+DECLARE_TIER(avx2);
+DECLARE_TIER(avx512);
+DECLARE_TIER(neon);
+
+static bool always(void) {
+    return true;
+}
+
+#ifdef __x86_64__
+static bool has_avx2(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+}
+#endif
+
+// Best first.
+static const struct cpu_tier tiers[] = {
+#if defined(__x86_64__)
+    TIER(avx512, has_avx512),
+    TIER(avx2, has_avx2),
+#elif defined(__aarch64__)
+    TIER(neon, always),
+#endif
+    TIER(generic, always),
+};
+
+const struct cpu_tier *cpu_find_tier(const char *name, struct error *err) {
+    char supported[64] = "";
+    for (size_t i = 0; i < COUNT_OF(tiers); i++) {
+        if (!tiers[i].is_supported())
+            continue;
+        if (!name || strcmp(name, tiers[i].name) == 0)
+            return &tiers[i];
+        size_t length = strlen(supported);
+        snprintf(supported + length, sizeof supported - length, "%s%s", length ? ", " : "", tiers[i].name);
+    }
+    error_set(err, ERROR_UNSUPPORTED, "this processor has no kernel tier \"%s\"; it runs %s", name,
+              supported);
+    return NULL;
+}
