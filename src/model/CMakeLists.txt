@@ -1,0 +1,3 @@
+qvl_layer(model
+  SOURCES decoder.c experts.c load.c manifest.c patches.c rope.c sources.c tower.c
+  USES ops checkpoint)

@@ -1,0 +1,42 @@
+// Every weight that a config calls for: its tensors' names and shapes, and its place in the model.
+#pragma once
+
+#include "base/buffer.h"
+#include "model/model.h"
+
+enum weight_kind {
+    WEIGHT_MATRIX,    // packed; NAME.weight, and NAME.bias where there is one, for each part
+    WEIGHT_FLOATS,    // a vector or table in float32; the tensor is NAME
+    WEIGHT_EMBEDDING, // left in the checkpoint
+};
+
+struct weight {
+    enum weight_kind kind;
+    const char *names[MATRIX_MAX_PARTS];
+
+    struct matrix *matrix;
+    bool has_bias;
+    bool is_convolution; // stored as [rows][3][time][patch][patch]
+    // For an expert: its number, and the module whose fused tensors may hold it in place of `names`.
+    const char *experts_module;
+    int expert;
+
+    float **floats;
+    int64_t rows, width; // of floats and the embedding; rows is 0 for a vector
+};
+
+struct manifest {
+    struct buffer weights; // of struct weight, in the order that they are used
+};
+
+// Also sets the model's shapes and allocates its layers, in its arena, which owns the names too.
+bool manifest_build(struct manifest *manifest, struct model *model, struct error *err);
+void manifest_free(struct manifest *manifest);
+
+static inline int64_t manifest_count(const struct manifest *manifest) {
+    return (int64_t)(manifest->weights.size / sizeof(struct weight));
+}
+
+static inline const struct weight *manifest_weight(const struct manifest *manifest, int64_t index) {
+    return (const struct weight *)(const void *)manifest->weights.data + index;
+}

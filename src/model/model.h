@@ -1,0 +1,87 @@
+// A model's weights, packed for one back end. It keeps no request state.
+#pragma once
+
+#include "base/arena.h"
+#include "base/reporter.h"
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+#include "ops/ops.h"
+
+// Two products with an activation between them. `up` is gated where the family's MLP is.
+struct mlp {
+    struct matrix up, down;
+};
+
+// The tower and the decoder are both stacks of these.
+struct layer {
+    struct norm attention_norm, mlp_norm;
+    struct matrix qkv, output;
+    struct norm query_norm, key_norm; // per head; width 0 in families without them
+    struct mlp mlp;                   // unless there are experts
+    struct matrix router;
+    struct mlp *experts; // or NULL
+};
+
+// Joins each square of patches into one token of the decoder's width.
+struct merger {
+    struct norm norm; // as wide as a patch, or as the whole square
+    struct mlp mlp;
+};
+
+struct tower {
+    struct matrix patch;
+    float *positions; // [position_side^2][hidden], or NULL
+    struct layer *layers;
+    struct merger merger, taps[CONFIG_MAX_TAPS];
+};
+
+struct decoder {
+    struct source embedding; // read from the checkpoint a row at a time
+    struct layer *layers;
+    struct norm norm;
+    struct matrix head;
+};
+
+struct model {
+    struct model_config config;
+    struct backend *backend; // borrowed
+    struct decoder decoder;
+    struct tower tower;
+
+    struct tensor_set *tensors;
+    void *memory; // on the device; holds every packed weight
+    struct arena arena;
+};
+
+struct model_size {
+    int64_t parameters, packed_bytes;
+};
+
+bool model_measure(const struct model_config *config, const struct ops *ops, struct model_size *size,
+                   struct error *err);
+// Loads whole or not at all: a missing, misshapen or unknown tensor is refused before any is packed.
+struct model *model_load(const char *folder, const struct model_config *config, struct backend *backend,
+                         const struct reporter *reporter, struct error *err);
+void model_destroy(struct model *model);
+
+static inline void model_linear(const struct model *model, float *out, const float *in, int64_t rows,
+                                const struct matrix *matrix, enum activation activation) {
+    model->backend->ops->linear(model->backend,
+                                &(struct linear_args){out, in, rows, matrix, activation, false});
+}
+
+// out += in * matrix^T + bias
+static inline void model_linear_add(const struct model *model, float *out, const float *in, int64_t rows,
+                                    const struct matrix *matrix) {
+    model->backend->ops->linear(model->backend,
+                                &(struct linear_args){out, in, rows, matrix, ACTIVATION_NONE, true});
+}
+
+static inline void model_norm(const struct model *model, float *out, const float *in, int64_t rows,
+                              const struct norm *norm) {
+    model->backend->ops->norm(model->backend, out, in, rows, norm);
+}
+
+static inline void model_move(const struct model *model, struct move_args args) {
+    model->backend->ops->move(model->backend, &args);
+}
