@@ -8,7 +8,7 @@
 // Zero means the default, in every field.
 struct engine_options {
     bool float32;            // float32 arithmetic and cache throughout
-    const char *kernel_tier; // "generic", "avx2", "avx512", "avx512vnni" or "neon"; by default the best
+    const char *kernel_tier; // "generic", "avx2", "avx512" or "neon"; by default the best
     int threads;
     int64_t max_model_len;
     int max_num_seqs;

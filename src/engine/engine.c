@@ -1,0 +1,147 @@
+// The engine's thread, and the handover of requests to it.
+#include "engine/engine.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/plan.h"
+#include "engine/step.h"
+#include "ops/cpu/cpu.h"
+
+TAILQ_HEAD(request_list, request);
+
+struct engine {
+    struct engine_plan plan;
+    struct backend *backend;
+    struct model *model;
+    struct stepper stepper;
+    pthread_t thread;
+    bool is_running;
+
+    pthread_mutex_t lock; // guards what follows; listeners are called without it
+    pthread_cond_t changed;
+    struct request_list requests; // all that have not ended, in order of arrival
+    int64_t last_id, last_queued_id;
+    bool is_stopping;
+};
+
+// Queues the new requests and moves those that are over to `ended`. Returns false when it is time to stop.
+static bool exchange_requests(struct engine *engine, struct request_list *ended) {
+    pthread_mutex_lock(&engine->lock);
+    while (TAILQ_EMPTY(&engine->requests) && !engine->is_stopping)
+        pthread_cond_wait(&engine->changed, &engine->lock);
+    bool is_stopping = engine->is_stopping;
+    for (struct request *request = TAILQ_FIRST(&engine->requests), *next; request; request = next) {
+        next = TAILQ_NEXT(request, link);
+        if ((request->is_cancelled || is_stopping) && !request_has_ended(request))
+            error_set(&request->failure, ERROR_CANCELLED, "the request was cancelled");
+        if (request_has_ended(request)) {
+            TAILQ_REMOVE(&engine->requests, request, link);
+            TAILQ_INSERT_TAIL(ended, request, link);
+        } else if (request->id > engine->last_queued_id) {
+            scheduler_add(&engine->stepper.scheduler, &request->sequences[0]);
+        }
+    }
+    engine->last_queued_id = engine->last_id;
+    pthread_mutex_unlock(&engine->lock);
+    return !is_stopping;
+}
+
+static void end_request(struct engine *engine, struct request *request) {
+    for (int choice = 0; choice < request->spec.choices; choice++)
+        scheduler_remove(&engine->stepper.scheduler, &request->sequences[choice]);
+    const struct engine_listener *listener = &request->spec.listener;
+    listener->ended(listener->user, request->failure.kind == ERROR_NONE ? NULL : &request->failure,
+                    request->cached_tokens);
+    request_destroy(request);
+}
+
+static void *run(void *argument) {
+    struct engine *engine = argument;
+    for (bool goes_on = true; goes_on;) {
+        struct request_list ended = TAILQ_HEAD_INITIALIZER(ended);
+        goes_on = exchange_requests(engine, &ended);
+        for (struct request *request = TAILQ_FIRST(&ended), *next; request; request = next) {
+            next = TAILQ_NEXT(request, link);
+            end_request(engine, request);
+        }
+        stepper_run(&engine->stepper);
+    }
+    return NULL;
+}
+
+static bool start(struct engine *engine, const char *folder, const struct model_config *config,
+                  const struct engine_options *options, const struct reporter *reporter, struct error *err) {
+    if (!engine_make_plan(config, options, &engine->plan, err) ||
+        !plan_check_fit(&engine->plan, options, err))
+        return false;
+    engine->backend = cpu_create(plan_find_ops(options, err), engine->plan.threads, err);
+    if (engine->backend)
+        engine->model = model_load(folder, config, engine->backend, reporter, err);
+    if (!engine->model || !stepper_init(&engine->stepper, engine->model, &engine->plan, options, err))
+        return false;
+    int code = pthread_create(&engine->thread, NULL, run, engine);
+    engine->is_running = code == 0;
+    return engine->is_running || fail(err, ERROR_MEMORY, "cannot start a thread: %s", strerror(code));
+}
+
+struct engine *engine_create(const char *folder, const struct model_config *config,
+                             const struct engine_options *options, const struct reporter *reporter,
+                             struct error *err) {
+    struct engine *engine = calloc(1, sizeof *engine);
+    if (!engine) {
+        (void)fail_memory(err);
+        return NULL;
+    }
+    pthread_mutex_init(&engine->lock, NULL);
+    pthread_cond_init(&engine->changed, NULL);
+    TAILQ_INIT(&engine->requests);
+    if (!start(engine, folder, config, options, reporter, err)) {
+        engine_destroy(engine);
+        return NULL;
+    }
+    return engine;
+}
+
+void engine_destroy(struct engine *engine) {
+    if (!engine)
+        return;
+    if (engine->is_running) {
+        pthread_mutex_lock(&engine->lock);
+        engine->is_stopping = true;
+        pthread_cond_signal(&engine->changed);
+        pthread_mutex_unlock(&engine->lock);
+        pthread_join(engine->thread, NULL);
+    }
+    stepper_free(&engine->stepper);
+    model_destroy(engine->model);
+    backend_destroy(engine->backend);
+    pthread_cond_destroy(&engine->changed);
+    pthread_mutex_destroy(&engine->lock);
+    free(engine);
+}
+
+const struct engine_plan *engine_plan(const struct engine *engine) {
+    return &engine->plan;
+}
+
+int64_t engine_submit(struct engine *engine, const struct engine_request *request, struct error *err) {
+    struct request *queued = request_create(request, &engine->model->config, engine->plan.max_model_len, err);
+    if (!queued)
+        return 0;
+    pthread_mutex_lock(&engine->lock);
+    int64_t id = queued->id = ++engine->last_id;
+    TAILQ_INSERT_TAIL(&engine->requests, queued, link);
+    pthread_cond_signal(&engine->changed);
+    pthread_mutex_unlock(&engine->lock);
+    return id;
+}
+
+void engine_cancel(struct engine *engine, int64_t id) {
+    pthread_mutex_lock(&engine->lock);
+    for (struct request *request = TAILQ_FIRST(&engine->requests); request;
+         request = TAILQ_NEXT(request, link))
+        request->is_cancelled |= request->id == id;
+    pthread_mutex_unlock(&engine->lock);
+}

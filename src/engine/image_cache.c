@@ -1,0 +1,108 @@
+#include "engine/image_cache.h"
+
+#include <stdlib.h>
+
+// Each encoding counts as at least this, which bounds the length of the list.
+enum {
+    LEAST_BYTES = 1 << 20
+};
+
+void image_cache_init(struct image_cache *cache, const struct model *model, int64_t idle_limit) {
+    *cache = (struct image_cache){.model = model, .idle_limit = idle_limit};
+    TAILQ_INIT(&cache->encodings);
+}
+
+static void discard(struct image_cache *cache, struct encoding *encoding) {
+    TAILQ_REMOVE(&cache->encodings, encoding, link);
+    tower_job_destroy(encoding->job);
+    cache->model->backend->ops->free(cache->model->backend, encoding->features);
+    free(encoding);
+}
+
+static void trim(struct image_cache *cache, int64_t limit) {
+    for (struct encoding *encoding = TAILQ_FIRST(&cache->encodings), *next;
+         encoding && cache->idle_bytes > limit; encoding = next) {
+        next = TAILQ_NEXT(encoding, link);
+        if (encoding->holders == 0) {
+            cache->idle_bytes -= encoding->bytes;
+            discard(cache, encoding);
+        }
+    }
+}
+
+void image_cache_free(struct image_cache *cache) {
+    trim(cache, 0);
+}
+
+static struct encoding *find(const struct image_cache *cache, const struct prompt_media *media) {
+    struct encoding *encoding = TAILQ_FIRST(&cache->encodings);
+    while (encoding && !digest_equal(&encoding->digest, &media->digest))
+        encoding = TAILQ_NEXT(encoding, link);
+    return encoding;
+}
+
+static struct token_grid grid_of(const struct image_cache *cache, const struct prompt_media *media) {
+    return token_grid_of(&cache->model->config.tower, &media->pixels);
+}
+
+struct encoding *image_cache_hold(struct image_cache *cache, const struct prompt_media *media,
+                                  struct error *err) {
+    struct encoding *encoding = find(cache, media);
+    if (encoding) {
+        if (encoding->holders++ == 0)
+            cache->idle_bytes -= encoding->bytes;
+        return encoding;
+    }
+    int64_t values = token_grid_count(grid_of(cache, media)) * tower_feature_width(&cache->model->config);
+    encoding = malloc(sizeof *encoding);
+    float *features = encoding ? backend_alloc_floats(cache->model->backend, values) : NULL;
+    if (!features) {
+        free(encoding);
+        (void)fail_memory(err);
+        return NULL;
+    }
+    *encoding = (struct encoding){media->digest, features, MAX(values * (int64_t)sizeof(float), LEAST_BYTES),
+                                  .holders = 1};
+    TAILQ_INSERT_TAIL(&cache->encodings, encoding, link);
+    return encoding;
+}
+
+void image_cache_release(struct image_cache *cache, struct encoding *encoding) {
+    if (--encoding->holders > 0)
+        return;
+    if (!encoding->is_ready || encoding->bytes > cache->idle_limit) {
+        discard(cache, encoding);
+        return;
+    }
+    TAILQ_REMOVE(&cache->encodings, encoding, link);
+    TAILQ_INSERT_TAIL(&cache->encodings, encoding, link);
+    cache->idle_bytes += encoding->bytes;
+    trim(cache, cache->idle_limit);
+}
+
+bool image_cache_advance(struct image_cache *cache, struct encoding *encoding,
+                         const struct prompt_media *media, double *budget, struct error *err) {
+    while (!encoding->is_ready && *budget > 0) {
+        if (!encoding->job)
+            encoding->job = tower_job_create(cache->model, grid_of(cache, media), encoding->features, err);
+        if (!encoding->job)
+            return false;
+        double cost = tower_job_step(encoding->job, &media->pixels);
+        encoding->cost_done += cost;
+        *budget -= cost;
+        encoding->is_ready = tower_job_is_done(encoding->job);
+    }
+    if (encoding->is_ready) {
+        tower_job_destroy(encoding->job);
+        encoding->job = NULL;
+    }
+    return true;
+}
+
+double image_cache_cost(const struct image_cache *cache, const struct prompt_media *media) {
+    const struct encoding *encoding = find(cache, media);
+    if (encoding && encoding->is_ready)
+        return 0;
+    return tower_cost(&cache->model->config.tower, grid_of(cache, media)) -
+           (encoding ? encoding->cost_done : 0);
+}

@@ -1,0 +1,38 @@
+// The tower's output for each picture or clip, keyed by its digest. Requests that show the same
+// picture share one encoding, even while it is under way.
+#pragma once
+
+#include <sys/queue.h>
+
+#include "model/tower.h"
+#include "prompt/table.h"
+
+struct encoding {
+    struct digest digest;
+    float *features; // [tokens][tower_feature_width], on the device
+    int64_t bytes;
+    bool is_ready;
+    double cost_done;
+    struct tower_job *job; // from the first slice of work to the last
+    int holders;
+    TAILQ_ENTRY(encoding) link;
+};
+
+struct image_cache {
+    const struct model *model;
+    int64_t idle_bytes, idle_limit;   // of the encodings that nobody holds
+    TAILQ_HEAD(, encoding) encodings; // least recently released first
+};
+
+void image_cache_init(struct image_cache *cache, const struct model *model, int64_t idle_limit);
+void image_cache_free(struct image_cache *cache);
+
+// Finds or starts the encoding, which the caller then holds.
+struct encoding *image_cache_hold(struct image_cache *cache, const struct prompt_media *media,
+                                  struct error *err);
+void image_cache_release(struct image_cache *cache, struct encoding *encoding);
+// Works on it until it is ready or `*budget`, in operations, is spent.
+bool image_cache_advance(struct image_cache *cache, struct encoding *encoding,
+                         const struct prompt_media *media, double *budget, struct error *err);
+// The operations still to do before `media` is ready.
+double image_cache_cost(const struct image_cache *cache, const struct prompt_media *media);

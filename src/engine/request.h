@@ -1,0 +1,59 @@
+// The engine's side of a request, and the sequences that are its choices.
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/image_cache.h"
+
+// Prefill and decode both raise `computed` towards `length`; sampling then raises `length` by one.
+// Always keyed_pages * PAGE_TOKENS <= computed <= length.
+struct sequence {
+    struct request *request;
+    int choice;
+    int64_t length;   // prompt rows, then sampled tokens
+    int64_t computed; // rows whose keys and values are in `pages`
+    int32_t *sampled;
+
+    int32_t *pages; // none while it waits; otherwise enough for `length`
+    int64_t page_count;
+    int64_t keyed_pages; // the full pages that `key` covers
+    struct digest key;
+    struct encoding **encodings; // for each of the prompt's media, NULL unless held
+
+    bool is_queued;
+    TAILQ_ENTRY(sequence) link;
+};
+
+struct request {
+    int64_t id;
+    struct engine_request spec; // with max_tokens cut to fit max_model_len
+    struct sequence *sequences; // the first prefills alone; the others then start from its pages
+    int open_choices;
+    int64_t *media_ends; // one past each item's last row
+
+    int64_t scored;        // prompt rows before this need no score, or have had it
+    int64_t cached_tokens; // of the prompt
+    double first_cost;     // of encoding and prefill, when the request first ran
+    bool is_cancelled;     // under the engine's lock
+    struct error failure;  // ERROR_NONE until it fails
+
+    struct arena arena;
+    TAILQ_ENTRY(request) link;
+};
+
+// Checks the request against the model, and allocates all that it will need outside the pools.
+struct request *request_create(const struct engine_request *spec, const struct model_config *config,
+                               int64_t max_model_len, struct error *err);
+void request_destroy(struct request *request);
+
+static inline bool request_has_ended(const struct request *request) {
+    return request->open_choices == 0 || request->failure.kind != ERROR_NONE;
+}
+
+static inline int64_t sequence_sampled_count(const struct sequence *sequence) {
+    return sequence->length - sequence->request->spec.prompt->row_count;
+}
+
+// Any row below `length`. Sampled tokens are text, even those that spell an image pad.
+struct prompt_row sequence_row(const struct sequence *sequence, int64_t index);
+// The prefix cache's key for page `keyed_pages`, which must be full.
+bool sequence_next_key(const struct sequence *sequence, struct digest *key, struct error *err);

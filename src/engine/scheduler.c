@@ -1,0 +1,236 @@
+#include "engine/scheduler.h"
+
+#include "model/decoder.h"
+
+// The prefix cache may grow the process by this much. It also uses whatever a peak has touched.
+#define IDLE_PAGE_BYTES ((int64_t)512 << 20)
+
+bool scheduler_init(struct scheduler *scheduler, const struct model *model, const struct engine_plan *plan,
+                    bool caches_prefixes, struct error *err) {
+    *scheduler = (struct scheduler){.model = model, .plan = plan, .caches_prefixes = caches_prefixes};
+    TAILQ_INIT(&scheduler->queue);
+    image_cache_init(&scheduler->images, model, plan->image_cache_bytes);
+    int64_t pages = plan->kv_tokens / PAGE_TOKENS, page_bytes = plan->kv_bytes / pages;
+    scheduler->pages = kv_pool_create(model->backend, page_bytes, (int32_t)pages,
+                                      (int32_t)(IDLE_PAGE_BYTES / page_bytes), err);
+    return scheduler->pages != NULL;
+}
+
+void scheduler_free(struct scheduler *scheduler) {
+    image_cache_free(&scheduler->images);
+    kv_pool_destroy(scheduler->pages);
+}
+
+void scheduler_add(struct scheduler *scheduler, struct sequence *sequence) {
+    TAILQ_INSERT_TAIL(&scheduler->queue, sequence, link);
+    sequence->is_queued = true;
+}
+
+void scheduler_fork(struct scheduler *scheduler, struct sequence *source, struct sequence *sequence) {
+    for (int64_t i = 0; i < source->page_count; i++) {
+        sequence->pages[i] = source->pages[i];
+        kv_pool_hold(scheduler->pages, source->pages[i]);
+    }
+    sequence->page_count = source->page_count;
+    sequence->computed = source->computed;
+    sequence->keyed_pages = source->keyed_pages;
+    sequence->key = source->key;
+    TAILQ_INSERT_AFTER(&scheduler->queue, source, sequence, link);
+    sequence->is_queued = true;
+}
+
+// Lets go of the encodings that no row from `row` on needs.
+static void release_encodings(struct scheduler *scheduler, struct sequence *sequence, int64_t row) {
+    const struct request *request = sequence->request;
+    for (int i = 0; i < request->spec.prompt->media_count; i++) {
+        if (sequence->encodings[i] && request->media_ends[i] <= row) {
+            image_cache_release(&scheduler->images, sequence->encodings[i]);
+            sequence->encodings[i] = NULL;
+        }
+    }
+}
+
+static void preempt(struct scheduler *scheduler, struct sequence *sequence) {
+    // Last page first, so that a cached prefix is evicted from its end.
+    while (sequence->page_count > 0)
+        kv_pool_release(scheduler->pages, sequence->pages[--sequence->page_count]);
+    release_encodings(scheduler, sequence, INT64_MAX);
+    sequence->computed = sequence->keyed_pages = 0;
+    sequence->key = (struct digest){0};
+}
+
+void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence) {
+    if (!sequence->is_queued)
+        return;
+    preempt(scheduler, sequence);
+    TAILQ_REMOVE(&scheduler->queue, sequence, link);
+    sequence->is_queued = false;
+}
+
+int64_t scheduler_first_output(const struct sequence *sequence) {
+    const struct request *request = sequence->request;
+    return request->scored < request->spec.prompt->row_count ? request->scored - 1 : sequence->length - 1;
+}
+
+// Skips the rows that the prefix cache holds. It is tried before every chunk, as an earlier
+// request may have computed them in the meantime.
+static void reuse_cached_pages(struct scheduler *scheduler, struct sequence *sequence) {
+    struct digest key;
+    while (scheduler->caches_prefixes &&
+           (sequence->keyed_pages + 1) * PAGE_TOKENS <= scheduler_first_output(sequence) &&
+           sequence_next_key(sequence, &key, &sequence->request->failure)) {
+        int32_t page = kv_pool_find(scheduler->pages, &key);
+        if (page == NO_PAGE)
+            break;
+        kv_pool_hold(scheduler->pages, page);
+        if (sequence->keyed_pages < sequence->page_count)
+            kv_pool_release(scheduler->pages, sequence->pages[sequence->keyed_pages]);
+        else
+            sequence->page_count++;
+        sequence->pages[sequence->keyed_pages++] = page;
+        sequence->key = key;
+        sequence->computed = sequence->keyed_pages * PAGE_TOKENS;
+    }
+}
+
+// Choices share the page where the prompt ends, until they write to it.
+static bool writes_to_shared_page(const struct scheduler *scheduler, const struct sequence *sequence) {
+    int64_t index = sequence->computed / PAGE_TOKENS;
+    return index < sequence->page_count && kv_pool_is_shared(scheduler->pages, sequence->pages[index]);
+}
+
+static struct sequence *last_holder_after(struct sequence *sequence) {
+    struct sequence *last = NULL;
+    for (struct sequence *next = TAILQ_NEXT(sequence, link); next && next->page_count > 0;
+         next = TAILQ_NEXT(next, link))
+        last = next;
+    return last;
+}
+
+// Gives the sequence pages of its own for all its rows, taking them from later ones if it must.
+static bool reserve_pages(struct scheduler *scheduler, struct sequence *sequence) {
+    int64_t wanted = ceil_div(sequence->length, PAGE_TOKENS);
+    while (wanted - sequence->page_count + writes_to_shared_page(scheduler, sequence) >
+           kv_pool_available(scheduler->pages)) {
+        struct sequence *victim = last_holder_after(sequence);
+        if (!victim)
+            return false;
+        preempt(scheduler, victim);
+    }
+    if (writes_to_shared_page(scheduler, sequence)) {
+        int32_t *page = &sequence->pages[sequence->computed / PAGE_TOKENS];
+        *page = kv_pool_unshare(scheduler->pages, *page);
+    }
+    while (sequence->page_count < wanted)
+        sequence->pages[sequence->page_count++] = kv_pool_take(scheduler->pages);
+    return true;
+}
+
+// The operations left before the first token.
+static double cost_to_go(const struct scheduler *scheduler, const struct sequence *sequence) {
+    const struct decoder_config *config = &scheduler->model->config.decoder;
+    const struct prompt *prompt = sequence->request->spec.prompt;
+    double cost = decoder_cost(config, prompt->row_count) - decoder_cost(config, sequence->computed);
+    for (int i = 0; i < prompt->media_count; i++)
+        if (sequence->request->media_ends[i] > sequence->computed)
+            cost += image_cache_cost(&scheduler->images, &prompt->media[i]);
+    return cost;
+}
+
+static void report_prefill(const struct scheduler *scheduler, const struct sequence *sequence) {
+    struct request *request = sequence->request;
+    const struct engine_listener *listener = &request->spec.listener;
+    if (!listener->progress || sequence_sampled_count(sequence) > 0)
+        return;
+    double cost = cost_to_go(scheduler, sequence);
+    request->first_cost = MAX(request->first_cost, cost);
+    listener->progress(listener->user, 1 - cost / request->first_cost);
+}
+
+// Brings the sequence's pages up to its length. Returns false when it has to wait for them.
+static bool prepare_pages(struct scheduler *scheduler, struct sequence *sequence) {
+    bool is_starting = sequence->page_count == 0;
+    int64_t computed = sequence->computed;
+    reuse_cached_pages(scheduler, sequence);
+    if (!reserve_pages(scheduler, sequence)) {
+        if (is_starting)
+            preempt(scheduler, sequence);
+        return false;
+    }
+    if (sequence_sampled_count(sequence) == 0) {
+        struct request *request = sequence->request;
+        request->cached_tokens = (is_starting ? 0 : request->cached_tokens) + sequence->computed - computed;
+    }
+    if (is_starting)
+        report_prefill(scheduler, sequence);
+    return true;
+}
+
+// Works on the media that the next `rows` rows show, and returns whether all are encoded.
+static bool prepare_media(struct scheduler *scheduler, struct sequence *sequence, int64_t rows,
+                          double *budget) {
+    const struct prompt *prompt = sequence->request->spec.prompt;
+    struct error *failure = &sequence->request->failure;
+    for (int64_t row = sequence->computed; row < MIN(sequence->computed + rows, prompt->row_count); row++) {
+        int32_t media = prompt->rows[row].media;
+        if (media < 0)
+            continue;
+        struct encoding **encoding = &sequence->encodings[media];
+        if (!*encoding)
+            *encoding = image_cache_hold(&scheduler->images, &prompt->media[media], failure);
+        if (!*encoding)
+            return false;
+        if ((*encoding)->is_ready)
+            continue;
+        if (*budget <= 0 ||
+            !image_cache_advance(&scheduler->images, *encoding, &prompt->media[media], budget, failure))
+            return false;
+        report_prefill(scheduler, sequence);
+        if (!(*encoding)->is_ready)
+            return false;
+    }
+    return true;
+}
+
+static bool is_decoding(const struct sequence *sequence) {
+    return sequence->computed > 0 && sequence->length - sequence->computed == 1;
+}
+
+int64_t scheduler_plan_step(struct scheduler *scheduler, struct chunk *chunks) {
+    const struct engine_plan *plan = scheduler->plan;
+    // Encoding gets about as long as half a full batch, and prefill leaves a row for each running stream.
+    double encode_budget = decoder_cost(&scheduler->model->config.decoder, plan->max_num_batched_tokens) / 2;
+    int64_t rows_left = plan->max_num_batched_tokens, streams_left = 0, count = 0;
+    struct sequence *sequence = TAILQ_FIRST(&scheduler->queue);
+    for (int slot = 0; sequence && slot < plan->max_num_seqs; slot++, sequence = TAILQ_NEXT(sequence, link))
+        streams_left += is_decoding(sequence);
+
+    sequence = TAILQ_FIRST(&scheduler->queue);
+    for (int slot = 0; sequence && slot < plan->max_num_seqs && rows_left > 0;
+         slot++, sequence = TAILQ_NEXT(sequence, link)) {
+        bool is_stream = is_decoding(sequence);
+        streams_left -= is_stream;
+        if (!prepare_pages(scheduler, sequence))
+            break;
+        int64_t rows =
+            MIN(sequence->length - sequence->computed, MAX(rows_left - streams_left, is_stream || slot == 0));
+        if (rows == 0 || !prepare_media(scheduler, sequence, rows, &encode_budget))
+            continue;
+        chunks[count++] = (struct chunk){sequence, rows};
+        rows_left -= rows;
+    }
+    return count;
+}
+
+void scheduler_commit(struct scheduler *scheduler, const struct chunk *chunk) {
+    struct sequence *sequence = chunk->sequence;
+    sequence->computed += chunk->rows;
+    struct digest key;
+    while (scheduler->caches_prefixes && (sequence->keyed_pages + 1) * PAGE_TOKENS <= sequence->computed &&
+           sequence_next_key(sequence, &key, &sequence->request->failure)) {
+        kv_pool_publish(scheduler->pages, sequence->pages[sequence->keyed_pages++], &key);
+        sequence->key = key;
+    }
+    release_encodings(scheduler, sequence, sequence->computed);
+    report_prefill(scheduler, sequence);
+}

@@ -1,0 +1,46 @@
+// Decides which rows run in each step, and holds their pages and image encodings.
+//
+// Sequences queue in order of arrival. Those that hold pages are always the front of the queue: one
+// starts only when all before it have, and when pages run out, the last to hold any gives them up
+// and is computed again later. So the first always finishes.
+#pragma once
+
+#include "engine/kv_pool.h"
+#include "engine/request.h"
+
+// A sequence's share of one step: its next `rows` rows.
+struct chunk {
+    struct sequence *sequence;
+    int64_t rows;
+};
+
+TAILQ_HEAD(sequence_queue, sequence);
+
+struct scheduler {
+    const struct model *model;
+    const struct engine_plan *plan;
+    bool caches_prefixes;
+    struct kv_pool *pages;
+    struct image_cache images;
+    struct sequence_queue queue;
+};
+
+// Call scheduler_free even when it fails.
+bool scheduler_init(struct scheduler *scheduler, const struct model *model, const struct engine_plan *plan,
+                    bool caches_prefixes, struct error *err);
+// The queue must be empty.
+void scheduler_free(struct scheduler *scheduler);
+
+void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
+// Queues `sequence` behind `source`, on the same pages. Both must still be the bare prompt.
+void scheduler_fork(struct scheduler *scheduler, struct sequence *source, struct sequence *sequence);
+// Releases all that the sequence holds. One that is not queued is ignored.
+void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
+
+// Fills up to max_num_seqs chunks and returns their number. It also does a bounded amount of image
+// encoding, so a step may have no chunks. A sequence that fails is left with its request's `failure` set.
+int64_t scheduler_plan_step(struct scheduler *scheduler, struct chunk *chunks);
+// Records that a chunk has run.
+void scheduler_commit(struct scheduler *scheduler, const struct chunk *chunk);
+// The first row whose logits the sequence still needs.
+int64_t scheduler_first_output(const struct sequence *sequence);
