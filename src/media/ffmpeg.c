@@ -62,9 +62,9 @@ bool decode_other(struct picture *picture, const struct source *source, struct e
     enum {
         TIMEOUT_SECONDS = 120
     };
+    const char *filters = "scale=flags=bicubic+accurate_rnd+full_chroma_int," FFMPEG_TO_RGB;
     const char *before[] = {"-nostdin", "-xerror", "-noautorotate", NULL};
-    const char *after[] = {"-vf", "scale=flags=bicubic+accurate_rnd+full_chroma_int," FFMPEG_TO_RGB,
-                           FFMPEG_PICTURE_OUTPUT, NULL};
+    const char *after[] = {"-vf", filters, FFMPEG_PICTURE_OUTPUT, NULL};
     struct process process;
     if (!ffmpeg_start(&process, "ffmpeg", source, IMAGE_DEMUXERS, before, after, TIMEOUT_SECONDS, err))
         return false;

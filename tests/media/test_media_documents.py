@@ -57,6 +57,11 @@ def test_a_damaged_pdf_is_an_error(media):
     assert "page 2: the PDF is corrupt" in media.decode(pdf(RED, b"\xf3\x91 ) garbage")).error
 
 
+def test_a_locked_pdf_says_so(media):
+    lock = b"/ID[(a)(a)]/Encrypt<</Filter/Standard/V 1/R 2/P -4/O(%s)/U(%s)>>" % (b"o" * 32, b"u" * 32)
+    assert "needs a password" in media.decode(pdf(RED).replace(b"/Info", lock + b"/Info")).error
+
+
 def test_a_huge_pdf_page_is_refused_before_it_is_drawn(media):
     assert "at 150 dpi: 30000 x 30000" in media.decode(pdf(RED, page=b"/MediaBox[0 0 14400 14400]")).error
     assert "the dpi must be" in media.decode(pdf(RED), 100000).error
