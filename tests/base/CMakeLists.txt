@@ -1,0 +1,2 @@
+qvl_test(test_base base)
+qvl_test(test_machine base)
