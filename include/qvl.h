@@ -1,0 +1,142 @@
+// qvl answers and scores requests to Qwen vision-language models. Requests and replies are JSON in
+// UTF-8 (docs/requests.md); docs/c-api.md has an example.
+//
+// Ownership: arguments are borrowed for the call. A returned `char *` is the caller's, to give to
+// qvl_free, and a `const` result is the library's. Functions that destroy, close or free accept NULL.
+// Errors: a function that fails returns false or NULL and fills `err`, which may be NULL.
+// Threads: any thread may call any function, at the same time as others unless its comment says
+// otherwise. The library never prints, exits or handles a signal.
+#ifndef QVL_H
+#define QVL_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define QVL_API __attribute__((visibility("default")))
+
+QVL_API const char *qvl_version(void);
+QVL_API void qvl_free(char *text);
+
+// ---- Errors
+
+typedef enum qvl_status {
+    QVL_OK = 0,
+    QVL_ERROR_INVALID = 1,     // the input is malformed, or past a limit
+    QVL_ERROR_UNSUPPORTED = 2, // it is well formed, but asks for something that qvl does not do
+    QVL_ERROR_NOT_FOUND = 3,
+    QVL_ERROR_IO = 4,
+    QVL_ERROR_NETWORK = 5, // a media URL could not be fetched
+    QVL_ERROR_HUB = 6,     // the hub refused the model, or could not be reached
+    QVL_ERROR_MEMORY = 7,
+    QVL_ERROR_CANCELLED = 8,
+    QVL_ERROR_NUMERIC = 9, // the model computed NaN or infinity
+} qvl_status;
+
+typedef struct qvl_error {
+    qvl_status status;
+    char message[1024]; // valid UTF-8; names the file, tensor or field at fault
+} qvl_error;
+
+// A short name that never changes, such as "invalid" or "hub".
+QVL_API const char *qvl_status_name(qvl_status status);
+
+// ---- Options. They are set by name, so new ones break no caller.
+
+typedef struct qvl_options qvl_options;
+
+typedef struct qvl_option_info {
+    const char *name;  // such as "max_model_len"
+    const char *value; // what stands for the value in help, such as "N"; NULL for a switch
+    const char *help;  // NULL for an option that help leaves out
+} qvl_option_info;
+
+// Every option, by index from 0; NULL past the last.
+QVL_API const qvl_option_info *qvl_option_at(int index);
+// Takes "max_model_len" and "--max-model-len" alike. NULL when there is no such option.
+QVL_API const qvl_option_info *qvl_option_find(const char *name);
+
+QVL_API qvl_options *qvl_options_create(qvl_error *err);
+QVL_API void qvl_options_destroy(qvl_options *options);
+// Checks and stores a value, spelt as on a command line; a switch takes "true" or "false". No other
+// thread may be using `options`.
+QVL_API bool qvl_options_set(qvl_options *options, const char *name, const char *value, qvl_error *err);
+
+// `done` of `total` bytes of a download or a load. Returning false cancels it.
+typedef bool qvl_progress_callback(void *user, const char *task, int64_t done, int64_t total);
+// One line that the user should read, such as that a picture was shrunk.
+typedef void qvl_notice_callback(void *user, const char *text);
+
+// Either may be NULL. They run on the thread that called into the library, and `user` must outlive
+// any engine that is opened with these options.
+QVL_API void qvl_options_set_callbacks(qvl_options *options, qvl_progress_callback *progress,
+                                       qvl_notice_callback *notice, void *user);
+
+// ---- Engines
+
+typedef struct qvl_engine qvl_engine;
+
+// Fetches the model if need be, loads it and starts its threads. The options are copied.
+QVL_API qvl_engine *qvl_open(const qvl_options *options, qvl_error *err);
+// Requests that are still running end with QVL_ERROR_CANCELLED; their handles stay valid until they
+// are closed. No other thread may be calling with `engine`, or cancelling or closing a request of it.
+QVL_API void qvl_close(qvl_engine *engine);
+
+// JSON: the model and its memory plan.
+QVL_API char *qvl_describe(const qvl_engine *engine, qvl_error *err);
+// The same without fetching or loading weights. Given a request, it adds `prompt`: what the model
+// would see.
+QVL_API char *qvl_inspect(const qvl_options *options, const char *request, qvl_error *err);
+
+// JSON: the weights' identity and each option that bears on replies. While it stays equal, the same
+// seeded request gets the same reply.
+QVL_API char *qvl_fingerprint(const qvl_engine *engine, qvl_error *err);
+// Writes 64 hex digits that identify a request, with the size and modification time of each local
+// file that it names. The request need not be valid.
+QVL_API bool qvl_fingerprint_request(const qvl_engine *engine, const char *request, char hex[65],
+                                     qvl_error *err);
+
+// JSON: an array of content parts, one for an image or a video and one for each page of a document.
+QVL_API char *qvl_split_file(const qvl_engine *engine, const char *source, qvl_error *err);
+
+// ---- Requests
+
+typedef struct qvl_request qvl_request;
+
+// Checks the request, decodes its media on the calling thread, and queues it.
+QVL_API qvl_request *qvl_submit(qvl_engine *engine, const char *request, qvl_error *err);
+QVL_API int64_t qvl_request_prompt_tokens(const qvl_request *request);
+
+typedef enum qvl_event {
+    QVL_EVENT_NONE = 0,     // the time ran out
+    QVL_EVENT_PROGRESS = 1, // {"fraction": 0.25} of the work before the first token
+    QVL_EVENT_CHUNK = 2,    // a chat.completion.chunk; only with "stream": true
+    QVL_EVENT_REPLY = 3,    // the whole chat.completion, after any chunks
+    QVL_EVENT_ERROR = 4,    // the request failed, and `err` says why
+} qvl_event;
+
+// Takes the next event, waiting up to `timeout_ms` for one: 0 never blocks, and -1 has no limit.
+// `*json` is NULL for NONE and ERROR, and lasts until the next call or the close. REPLY and ERROR are
+// final, and repeat. A slow reader never holds up the engine: it gets fewer, longer chunks.
+// One thread at a time may read a request.
+QVL_API qvl_event qvl_request_next(qvl_request *request, int timeout_ms, const char **json, qvl_error *err);
+
+// For event loops: `wake` is called now, and then whenever the request may have a new event. It runs
+// on the engine's thread, so it must be brief and must not call qvl. It is never called once
+// qvl_request_close has returned.
+typedef void qvl_wake_callback(void *user);
+QVL_API void qvl_request_watch(qvl_request *request, qvl_wake_callback *wake, void *user);
+
+// Returns at once. Unless it ends first, the request fails with QVL_ERROR_CANCELLED.
+QVL_API void qvl_request_cancel(qvl_request *request);
+// Cancels the request if it is running, and gives up the handle. It does not wait for the engine.
+QVL_API void qvl_request_close(qvl_request *request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,13 @@
+qvl_layer(api
+  SOURCES choice.c export.c fingerprint.c inspect.c instance.c logprobs.c options.c params.c reply.c request.c
+          rule.c schema.c scores.c
+  USES base checkpoint engine media prompt text
+  PACKAGES libutf8proc)
+target_include_directories(qvl_api PUBLIC ${PROJECT_SOURCE_DIR}/include)
+
+# libqvl.so. Hidden visibility leaves only the names of qvl.h exported.
+add_library(qvl_shared SHARED $<TARGET_OBJECTS:qvl_api>)
+target_link_libraries(qvl_shared PRIVATE qvl_api)
+target_include_directories(qvl_shared INTERFACE ${PROJECT_SOURCE_DIR}/include)
+set_target_properties(qvl_shared PROPERTIES OUTPUT_NAME qvl SOVERSION ${PROJECT_VERSION_MAJOR}
+                                            LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,21 @@
+// What leaves the library: errors, notices and JSON text, all of it valid UTF-8.
+#pragma once
+
+#include "base/json.h"
+#include "qvl.h"
+
+// Copies what fits of `text`, with U+FFFD for each byte that is part of no character.
+void export_text(char *out, size_t capacity, const char *text);
+// The same as a JSON string, for names and paths.
+json_t *export_string(const char *text);
+// `out` may be NULL.
+void export_error(qvl_error *out, const struct error *err);
+
+// Consumes `value` and returns its text, from malloc. A NULL value means that building it ran out of
+// memory. Numbers get the digits that round-trip a float32.
+char *export_json(json_t *value, struct error *err);
+
+// These two build JSON without a check at each step: they consume both arguments and return the
+// container, or NULL once anything has failed.
+json_t *with_member(json_t *object, const char *key, json_t *value);
+json_t *with_item(json_t *array, json_t *value);

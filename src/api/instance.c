@@ -1,0 +1,166 @@
+#include "api/instance.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "api/export.h"
+#include "base/file.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/safetensors.h"
+#include "text/template.h"
+#include "text/tokenizer.h"
+
+enum {
+    INTERACTIVE_MAX_PIXELS = 1 << 20 // a phone photo at the checkpoint's limit takes minutes on a CPU
+};
+
+static bool pass_progress(void *user, const char *task, int64_t done, int64_t total) {
+    char text[1024];
+    export_text(text, sizeof text, task);
+    return report_progress(user, text, done, total);
+}
+
+static void pass_notice(void *user, const char *notice) {
+    char text[1024];
+    export_text(text, sizeof text, notice);
+    report_notice(user, "%s", text);
+}
+
+static qvl_engine *create(const qvl_options *options) {
+    qvl_engine *instance = calloc(1, sizeof *instance);
+    json_t *values = json_deep_copy(options->values);
+    if (!instance || !values) {
+        free(instance);
+        json_decref(values);
+        return NULL;
+    }
+    atomic_init(&instance->references, 1);
+    instance->options = (qvl_options){.values = values, .callbacks = options->callbacks};
+    instance->reporter = (struct reporter){pass_progress, pass_notice, &instance->options.callbacks};
+    const char *name = options_string(options, "served_model_name");
+    export_text(instance->name, sizeof instance->name, name ? name : options_model(options));
+    return instance;
+}
+
+void instance_retain(qvl_engine *instance) {
+    atomic_fetch_add(&instance->references, 1);
+}
+
+void instance_release(qvl_engine *instance) {
+    if (!instance || atomic_fetch_sub(&instance->references, 1) > 1)
+        return;
+    if (instance->template)
+        template_destroy(instance->template);
+    if (instance->tokenizer)
+        tokenizer_destroy(instance->tokenizer);
+    json_decref(instance->options.values);
+    free(instance);
+}
+
+static bool load_text(qvl_engine *instance, struct error *err) {
+    instance->tokenizer = tokenizer_load(instance->folder, err);
+    if (!instance->tokenizer)
+        return false;
+    instance->template = template_load(instance->folder, err);
+    return instance->template || err->kind == ERROR_NOT_FOUND; // token ids need no template
+}
+
+static bool make_plan(qvl_engine *instance, struct error *err) {
+    const qvl_options *options = &instance->options;
+    instance->engine_options = (struct engine_options){
+        .float32 = options_equal(options, "dtype", "float32") || options_equal(options, "dtype", "float"),
+        .kernel_tier = options_string(options, "kernel_tier"),
+        .threads = (int)options_integer(options, "threads"),
+        .max_model_len = options_integer(options, "max_model_len"),
+        .max_num_seqs = (int)options_integer(options, "max_num_seqs"),
+        .max_num_batched_tokens = (int)options_integer(options, "max_num_batched_tokens"),
+        .kv_cache_memory_bytes = options_integer(options, "kv_cache_memory_bytes"),
+        .no_prefix_caching = options_switch(options, "no_enable_prefix_caching"),
+        .processed_logprobs = options_equal(options, "logprobs_mode", "processed_logprobs"),
+        .tokenizer_size = tokenizer_size(instance->tokenizer),
+    };
+    return engine_make_plan(&instance->config, &instance->engine_options, &instance->plan, err);
+}
+
+static void set_up_prompts(qvl_engine *instance) {
+    const qvl_options *options = &instance->options;
+    struct media_defaults defaults = {
+        .min_pixels = options_integer(options, "min_pixels"),
+        .max_pixels = options_integer(options, "max_pixels"),
+        .pages = options_string(options, "pages"),
+        .dpi = options_number(options, "dpi"),
+        .fps = options_number(options, "fps"),
+    };
+    const struct processor_config *processor = &instance->config.processor;
+    int64_t cap = MAX(INTERACTIVE_MAX_PIXELS, MAX(defaults.min_pixels, processor->image_min_pixels));
+    bool capped =
+        options_switch(options, "interactive") && !defaults.max_pixels && processor->image_max_pixels > cap;
+    if (capped)
+        defaults.max_pixels = cap;
+    instance->sources = (struct source_policy){
+        .allow_files = true, .allow_urls = true, .base_folder = options_string(options, "media_folder")};
+    instance->prompts = (struct prompt_context){
+        .config = &instance->config,
+        .tokenizer = instance->tokenizer,
+        .chat_template = instance->template,
+        .sources = &instance->sources,
+        .defaults = defaults,
+        .max_tokens = instance->plan.max_model_len,
+        .reporter = &instance->reporter,
+        .notice_shrinking = capped,
+    };
+}
+
+static bool load_weights(qvl_engine *instance, struct error *err) {
+    struct digest digest;
+    if (!checkpoint_fingerprint(instance->folder, &digest, err))
+        return false;
+    char hex[65];
+    digest_to_hex(&digest, hex);
+    snprintf(instance->weight_version, sizeof instance->weight_version, "%.16s", hex);
+    if (file_exists("/dev/nvidiactl") && !options_equal(&instance->options, "device", "cpu"))
+        report_notice(&instance->reporter,
+                      "this machine has a GPU, but this version of qvl uses only the CPU");
+    instance->engine = engine_create(instance->folder, &instance->config, &instance->engine_options,
+                                     &instance->reporter, err);
+    return instance->engine != NULL;
+}
+
+static bool load(qvl_engine *instance, enum hub_files files, struct error *err) {
+    const qvl_options *options = &instance->options;
+    if (!hub_resolve(options_model(options), options_string(options, "revision"), files, &instance->reporter,
+                     instance->folder, err) ||
+        !config_load(instance->folder, &instance->config, err) || !load_text(instance, err) ||
+        !make_plan(instance, err) || (files == HUB_EVERYTHING && !load_weights(instance, err)))
+        return false;
+    set_up_prompts(instance);
+    return true;
+}
+
+static qvl_engine *open_instance(const qvl_options *options, enum hub_files files, qvl_error *err) {
+    struct error cause;
+    qvl_engine *instance = create(options);
+    if (instance ? load(instance, files, &cause) : fail_memory(&cause))
+        return instance;
+    instance_release(instance);
+    export_error(err, &cause);
+    if (err && cause.kind == ERROR_NETWORK) // opening reaches no server but the hub
+        err->status = QVL_ERROR_HUB;
+    return NULL;
+}
+
+qvl_engine *instance_open_metadata(const qvl_options *options, qvl_error *err) {
+    return open_instance(options, HUB_METADATA, err);
+}
+
+qvl_engine *qvl_open(const qvl_options *options, qvl_error *err) {
+    return open_instance(options, HUB_EVERYTHING, err);
+}
+
+void qvl_close(qvl_engine *engine) {
+    if (!engine)
+        return;
+    engine_destroy(engine->engine);
+    engine->engine = NULL;
+    instance_release(engine);
+}

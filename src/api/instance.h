@@ -1,0 +1,36 @@
+// One opened model: all that stands between JSON and the engine's tokens. It never changes once it
+// is open, and lasts until the caller and every request have let go of it.
+#pragma once
+
+#include <limits.h>
+#include <stdatomic.h>
+
+#include "api/options.h"
+#include "engine/engine.h"
+#include "media/source.h"
+#include "prompt/prompt.h"
+
+struct qvl_engine {
+    atomic_int references;
+    qvl_options options;
+    struct reporter reporter; // passes valid UTF-8 on to options.callbacks
+
+    char folder[PATH_MAX];
+    char name[PATH_MAX]; // in replies
+    struct model_config config;
+    struct tokenizer *tokenizer;
+    struct template *template; // NULL when the checkpoint has none
+    struct source_policy sources;
+    struct prompt_context prompts; // points into this struct
+    struct engine_options engine_options;
+    struct engine_plan plan;
+
+    // Only with weights.
+    char weight_version[17];
+    struct engine *engine; // NULL again after qvl_close
+};
+
+// Opens everything but the weights.
+qvl_engine *instance_open_metadata(const qvl_options *options, qvl_error *err);
+void instance_retain(qvl_engine *instance);
+void instance_release(qvl_engine *instance);

@@ -1,0 +1,234 @@
+#include "api/options.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "api/export.h"
+#include "api/schema.h"
+#include "media/document.h"
+#include "media/pages.h"
+
+#define DEFAULT_MODEL "Qwen/Qwen3-VL-2B-Instruct"
+
+// The formatter would give each member of a row its own line.
+// clang-format off
+#define TEXT {.type = RULE_STRING}
+#define SWITCH {.type = RULE_BOOLEAN}
+#define COUNT(most) {.type = RULE_INTEGER, .min = 1, .max = (most)}
+#define UNSUPPORTED {.supported = "[]"}
+#define ONE_RANK {.type = RULE_INTEGER, .min = 1, .max = INT32_MAX, .supported = "[1]"}
+
+static const struct option {
+    qvl_option_info info;
+    struct rule rule;     // unless a request field has this name: then the option is its default
+    bool affects_replies;
+} OPTIONS[] = {
+    {{"model", "MODEL", "a Hugging Face id or a checkpoint folder (" DEFAULT_MODEL ")"}, TEXT, false},
+    {{"revision", "REV", "the model's branch, tag or commit on the hub (main)"}, TEXT, false},
+    {{"served_model_name", "NAME", "the model's name in requests and replies (MODEL)"}, TEXT, true},
+    {{"dtype", "auto|float32", "float32 is slower, and closest to the reference (auto)"},
+     {.choices = "[\"auto\", \"bfloat16\", \"float16\", \"half\", \"float32\", \"float\"]"}, false},
+    {{"threads", "N", "CPU threads (one for each core that qvl may use)"}, COUNT(1024), false},
+    {{"kernel_tier", "TIER", "the CPU kernels to use, such as generic or avx2 (the best)"}, TEXT, true},
+    {{"max_model_len", "N", "the most tokens in a prompt and its reply (what fits)"}, COUNT(INT32_MAX), true},
+    {{"max_num_seqs", "N", "the most replies that run together"}, COUNT(1 << 16), false},
+    {{"max_num_batched_tokens", "N", "the most tokens in one step"}, COUNT(1 << 20), false},
+    {{"kv_cache_memory_bytes", "N", "the KV cache's bound, such as 4G"}, COUNT(0x1p50), false},
+    {{"no_enable_prefix_caching", NULL, "compute every prompt from its start"}, SWITCH, false},
+    {{"logprobs_mode", "MODE", "raw_logprobs, or processed_logprobs for those sampled from (raw_logprobs)"},
+     {.choices = "[\"raw_logprobs\", \"processed_logprobs\"]"}, true},
+
+    {{"min_pixels", "N", "enlarge smaller pictures to this area"}, COUNT(INT32_MAX), true},
+    {{"max_pixels", "N", "shrink larger pictures to this area"}, COUNT(INT32_MAX), true},
+    {{"pages", "LIST", "the pages of a PDF or TIFF to read, such as 1-3,7 (all)"}, TEXT, true},
+    {{"dpi", "N", "the resolution of PDF pages (150)"}, COUNT(DOCUMENT_MAX_DPI), true},
+    {{"fps", "X", "frames to take from each second of video"},
+     {.type = RULE_NUMBER, .min = 0.001, .max = 1000}, true},
+
+    {{"max_tokens", "N", "the most tokens in a reply (until the model stops)"}, {0}, true},
+    {{"temperature", "X", "0 always takes the likeliest token (the checkpoint's)"}, {0}, true},
+    {{"top_p", "X", "sample from this share of the probability (the checkpoint's)"}, {0}, true},
+    {{"top_k", "N", "sample from this many tokens; 0 for all (the checkpoint's)"}, {0}, true},
+    {{"seed", "N", "makes sampling repeatable (fresh for each request)"}, {0}, true},
+
+    // For front ends to set.
+    {{"media_folder", "DIR", NULL}, TEXT, false},
+    {{"interactive", NULL, NULL}, SWITCH, true},
+
+    // Not built.
+    {{"device", "DEVICE", NULL},
+     {.choices = "[\"auto\", \"cpu\", \"cuda\"]", .supported = "[\"auto\", \"cpu\"]"}, false},
+    {{"quant", "MODE", NULL}, UNSUPPORTED, false},
+    {{"quantization", "MODE", NULL}, UNSUPPORTED, false},
+    {{"adapter", "DIR", NULL}, UNSUPPORTED, false},
+    {{"lora_modules", "NAME=DIR", NULL}, UNSUPPORTED, false},
+    {{"tensor_parallel_size", "N", NULL}, ONE_RANK, false},
+    {{"data_parallel_size", "N", NULL}, ONE_RANK, false},
+    {{"pipeline_parallel_size", "N", NULL}, ONE_RANK, false},
+
+    // vLLM's, which qvl has no need of.
+    {{"gpu_memory_utilization", "X", NULL}, {.type = RULE_NUMBER, .max = 1}, false},
+    {{"trust_remote_code", NULL, NULL}, SWITCH, false},
+    {{"enforce_eager", NULL, NULL}, SWITCH, false},
+    {{"enable_prefix_caching", NULL, NULL}, SWITCH, false},
+    {{"enable_chunked_prefill", NULL, NULL}, SWITCH, false},
+    {{"enable_expert_parallel", NULL, NULL}, SWITCH, false},
+    {{"enable_lora", NULL, NULL}, SWITCH, false},
+    {{"async_scheduling", NULL, NULL}, SWITCH, false},
+    {{"disable_log_requests", NULL, NULL}, SWITCH, false},
+    {{"disable_log_stats", NULL, NULL}, SWITCH, false},
+    {{"max_lora_rank", "N", NULL}, TEXT, false},
+    {{"max_loras", "N", NULL}, TEXT, false},
+    {{"max_cpu_loras", "N", NULL}, TEXT, false},
+    {{"max_logprobs", "N", NULL}, TEXT, false},
+    {{"block_size", "N", NULL}, TEXT, false},
+    {{"swap_space", "N", NULL}, TEXT, false},
+    {{"limit_mm_per_prompt", "JSON", NULL}, TEXT, false},
+    {{"mm_encoder_tp_mode", "MODE", NULL}, TEXT, false},
+    {{"mm_processor_cache_gb", "N", NULL}, TEXT, false},
+    {{"distributed_executor_backend", "NAME", NULL}, TEXT, false},
+};
+// clang-format on
+
+static bool is_spelling_of(const char *spelling, const char *name) {
+    spelling += strspn(spelling, "-");
+    while (*name && (*spelling == *name || (*spelling == '-' && *name == '_'))) {
+        spelling++;
+        name++;
+    }
+    return !*spelling && !*name;
+}
+
+static const struct option *find_option(const char *spelling) {
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
+        if (is_spelling_of(spelling, OPTIONS[i].info.name))
+            return &OPTIONS[i];
+    return NULL;
+}
+
+const qvl_option_info *qvl_option_at(int index) {
+    return (size_t)index < COUNT_OF(OPTIONS) ? &OPTIONS[index].info : NULL;
+}
+
+const qvl_option_info *qvl_option_find(const char *name) {
+    const struct option *option = find_option(name);
+    return option ? &option->info : NULL;
+}
+
+qvl_options *qvl_options_create(qvl_error *err) {
+    qvl_options *options = calloc(1, sizeof *options);
+    if (options)
+        options->values = json_object();
+    if (options && options->values)
+        return options;
+    free(options);
+    struct error cause;
+    (void)fail_memory(&cause);
+    export_error(err, &cause);
+    return NULL;
+}
+
+void qvl_options_destroy(qvl_options *options) {
+    if (options)
+        json_decref(options->values);
+    free(options);
+}
+
+void qvl_options_set_callbacks(qvl_options *options, qvl_progress_callback *progress,
+                               qvl_notice_callback *notice, void *user) {
+    options->callbacks = (struct reporter){.progress = progress, .notice = notice, .user = user};
+}
+
+// vLLM's suffixes: k, m and g are powers of 1000, and K, M and G of 1024. 0 for anything else.
+static double scale_of(const char *suffix) {
+    static const char letters[] = "kmgKMG";
+    static const double scales[] = {1e3, 1e6, 1e9, 0x1p10, 0x1p20, 0x1p30};
+    if (!*suffix)
+        return 1;
+    const char *letter = suffix[1] ? NULL : strchr(letters, *suffix);
+    return letter ? scales[letter - letters] : 0;
+}
+
+// Text that does not spell the type stays a string, for the rule to refuse.
+static json_t *parse_value(enum rule_type type, const char *text) {
+    if (type == RULE_BOOLEAN && (strcasecmp(text, "true") == 0 || strcasecmp(text, "false") == 0))
+        return json_boolean(strcasecmp(text, "true") == 0);
+    if ((type == RULE_INTEGER || type == RULE_NUMBER) && *text) {
+        char *end;
+        errno = 0;
+        long long integer = strtoll(text, &end, 10);
+        if (!*end && errno == 0)
+            return type == RULE_INTEGER ? json_integer(integer) : json_real((double)integer);
+        double number = strtod(text, &end);
+        double scale = scale_of(end);
+        if (end != text && scale > 0 && isfinite(number * scale))
+            return json_real(number * scale);
+    }
+    return json_string_nocheck(text); // a path need not be UTF-8
+}
+
+static bool set_option(qvl_options *options, const char *spelling, const char *text, struct error *err) {
+    const struct option *option = find_option(spelling);
+    if (!option)
+        return fail(err, ERROR_INVALID, "%s is not an option", spelling);
+    const char *name = option->info.name;
+    if (strcmp(name, "pages") == 0 && !pages_check(text, err))
+        return fail_within(err, "%s", spelling);
+    const struct rule *rule = schema_rule(name) ? schema_rule(name) : &option->rule;
+    json_t *value = parse_value(rule->type, text);
+    if (value && !rule_check(rule, spelling, value, err)) {
+        json_decref(value);
+        return false;
+    }
+    return json_object_set_new(options->values, name, value) == 0 || fail_memory(err);
+}
+
+bool qvl_options_set(qvl_options *options, const char *name, const char *value, qvl_error *err) {
+    struct error cause;
+    bool ok = set_option(options, name, value, &cause);
+    if (!ok)
+        export_error(err, &cause);
+    return ok;
+}
+
+int64_t options_integer(const qvl_options *options, const char *name) {
+    return rule_integer(json_object_get(options->values, name));
+}
+
+double options_number(const qvl_options *options, const char *name) {
+    return json_number_value(json_object_get(options->values, name));
+}
+
+const char *options_string(const qvl_options *options, const char *name) {
+    return json_string_value(json_object_get(options->values, name));
+}
+
+bool options_switch(const qvl_options *options, const char *name) {
+    return json_is_true(json_object_get(options->values, name));
+}
+
+bool options_equal(const qvl_options *options, const char *name, const char *value) {
+    const char *given = options_string(options, name);
+    return given && strcmp(given, value) == 0;
+}
+
+const char *options_model(const qvl_options *options) {
+    const char *model = options_string(options, "model");
+    return model ? model : DEFAULT_MODEL;
+}
+
+json_t *options_affecting_replies(const qvl_options *options) {
+    json_t *chosen = json_object();
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        const char *name = OPTIONS[i].info.name;
+        const json_t *value = json_object_get(options->values, name);
+        if (value && OPTIONS[i].affects_replies)
+            chosen = with_member(chosen, name,
+                                 json_is_string(value) ? export_string(json_string_value(value))
+                                                       : json_deep_copy(value));
+    }
+    return chosen;
+}

@@ -1,0 +1,50 @@
+// Splits a stream of JSON into records, without parsing them and without ever blocking. It takes one
+// record a line, or an array of objects, or indented objects one after another.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    RECORD_MAX_BYTES = 1 << 30
+};
+
+enum record_layout {
+    LAYOUT_UNKNOWN,
+    LAYOUT_LINES,
+    LAYOUT_OBJECTS,
+    LAYOUT_ARRAY,
+};
+
+// Start with `struct records records = {.fd = ..., .name = ...}`.
+struct records {
+    int fd;
+    const char *name; // for messages
+
+    char *data;
+    size_t start, scanned, size, capacity; // start <= scanned <= size; the next record is at `start`
+    int64_t newlines, offset;              // before `start`, in the whole stream
+    bool ended;
+    enum record_layout layout;
+    int64_t depth; // at `scanned`, as are the next two
+    bool in_string, escaped;
+};
+
+// Lasts until the next call.
+struct record {
+    const char *text; // no terminator; NULL stands for the missing end of an array
+    size_t size;
+    int64_t line; // from 1
+};
+
+enum next {
+    NEXT_READY,
+    NEXT_WAIT, // until the file descriptor is readable
+    NEXT_END,
+    NEXT_FAILED, // nothing more can be read, and the error has been printed
+};
+
+enum next records_next(struct records *records, struct record *record);
+// Leaves the file descriptor open.
+void records_free(struct records *records);
