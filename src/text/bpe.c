@@ -136,6 +136,15 @@ bool bpe_index_tokens(struct bpe *bpe, struct error *err) {
     return true;
 }
 
+// Training numbers tokens in the order of their merges, so trying the next id first saves a cold lookup.
+static int32_t find_result(const struct bpe *bpe, struct span bytes) {
+    size_t count = bpe->merges.size / sizeof(struct merge);
+    int32_t next = count ? ((const struct merge *)bpe->merges.data)[count - 1].result + 1 : 0;
+    bool is_next = next < bpe_size(bpe) && !((const struct token *)bpe->tokens.data)[next].is_literal &&
+                   span_equal(bpe_bytes(bpe, next), bytes);
+    return is_next ? next : bpe_find(bpe, bytes);
+}
+
 bool bpe_add_merge(struct bpe *bpe, struct span left, struct span right, struct error *err) {
     // The two halves are decoded after the last token, where they lie side by side as their result.
     size_t start = bpe->bytes.size;
@@ -145,7 +154,7 @@ bool bpe_add_merge(struct bpe *bpe, struct span left, struct span right, struct 
     struct merge merge = {
         .left = bpe_find(bpe, (struct span){bpe->bytes.data + start, middle - start}),
         .right = bpe_find(bpe, bytes_from(bpe, middle)),
-        .result = bpe_find(bpe, bytes_from(bpe, start)),
+        .result = find_result(bpe, bytes_from(bpe, start)),
     };
     buffer_truncate(&bpe->bytes, start);
     buffer_append(&bpe->merges, &merge, sizeof merge);

@@ -23,33 +23,46 @@ VARIABLES = {
 
 # A line is one template, or one expression. Each must render in jinja2.
 EXPRESSIONS = r"""
-1 + 2 * 3 - 4, 7 / 2, 7 // 2, -7 // 2, -7 % 3, 7 % -3, 2 ** 3 ** 2, 2 ** -1, -2 ** 2, 7.5 // 2, -7.5 % 2, +true
+1 + 2 * 3 - 4, 7 / 2, 7 // 2, -7 // 2, -7 % 3, 7 % -3, 2 ** 3 ** 2, 2 ** -1
+-2 ** 2, 7.5 // 2, -7.5 % 2, +true
 1_000, 1e3, 1.5e-7, 1e16, 123456789012345678.0, 0.0001, -0.0, 0.1 + 0.2, 1e308 * 10
 'a' "b" ~ 1 ~ none ~ missing, 'ab' * 2, 2 * [0], 'a' * -1, n + [4], (1,) + (2,), (), 1 ~ 2 * 3
 '\n\t\\\'\"\x41\u00e9\U0001f600\101\q é', "it's", 'a"b', '\x00\x7f\xa0\u200b'
-1 < 2 <= 2, 3 > 2 > 2, 'a' < 'é', [1, 2] < [1, 3], [1] >= [1, 0], 1 == 1.0 == true, [1] != (1,), d == d
-'ö' in s, 2 in n, 'b' in d, 'z' not in d, 1 in missing, missing in n, not 1 in n, missing == missing
+1 < 2 <= 2, 3 > 2 > 2, 'a' < 'é', [1, 2] < [1, 3], [1] >= [1, 0]
+1 == 1.0 == true, [1] != (1,), d == d
+'ö' in s, 2 in n, 'b' in d, 'z' not in d, 1 in missing
+missing in n, not 1 in n, missing == missing
 0 or 'x', 1 and [], none or missing, not(0), not '' and 2, 'a' if 0 else 'b' if 0 else 'c', ('a' if 0) ~ '.'
-n[0], n[-1], n[3], n.1, s[3], s[-2], d.a[1], d['b'], d.z, d['items'], nothing.x, s.x, n['x'], [[1]].0.0
-{'a': {'b': 1}}, {1: 2, 1: 3,}, [1, 2,], dict(d, b=2), d.get('b'), d.get('z'), d.get('z', 0), d.items is string
-d.keys()|list, d.values()|list, d.items()|list, d|items|list, missing|items|list, d|length, s|count, missing|length
-s.strip(), s.lstrip(), s.rstrip('\n😀'), s.strip(' Hé'), s|trim, 12|trim('1'), '\x1c\u3000a\x85'|trim, missing|trim
-s.split(), s.split('l'), s.split('l', 1), s.split(none, 1), s.split(',', maxsplit=0), ''.split(), ''.split('a')
-s.startswith('  H'), s.endswith(('x', '\n')), s.endswith('x' * 99), s.find('w'), s.find('z'), s.count('l')
+n[0], n[-1], n[3], n.1, s[3], s[-2], d.a[1], d['b']
+d.z, d['items'], nothing.x, s.x, n['x'], [[1]].0.0
+{'a': {'b': 1}}, {1: 2, 1: 3,}, [1, 2,], dict(d, b=2)
+d.get('b'), d.get('z'), d.get('z', 0), d.items is string
+d.keys()|list, d.values()|list, d.items()|list, d|items|list, missing|items|list
+d|length, s|count, missing|length
+s.strip(), s.lstrip(), s.rstrip('\n😀'), s.strip(' Hé')
+s|trim, 12|trim('1'), '\x1c\u3000a\x85'|trim, missing|trim
+s.split(), s.split('l'), s.split('l', 1)
+s.split(none, 1), s.split(',', maxsplit=0), ''.split(), ''.split('a')
+s.startswith('  H'), s.endswith(('x', '\n')), s.endswith('x' * 99)
+s.find('w'), s.find('z'), s.count('l')
 s.replace('l', 'LL'), s.replace('l', '', 2), 'aé'.replace('', '-'), s|replace('ö', 'o'), '-'.join(['a', 'b'])
 s.upper(), s.lower(), s|upper, s|lower, 'éA b'|capitalize, 'éA'.capitalize()
-'a\n\nb\n'|indent, 'a\n\nb'|indent(2, true), 'a\n\nb'|indent('>', blank=true), d|string, none|string, missing|string
+'a\n\nb\n'|indent, 'a\n\nb'|indent(2, true), 'a\n\nb'|indent('>', blank=true)
+d|string, none|string, missing|string
 missing|default(1), none|default(1), ''|d(1, true), missing|default, -3|abs, (-1.5)|abs
 '42'|int, ' 4.7 '|int, 'x'|int, 'x'|int(7), 3.9|int, true|int, none|int, '1.5'|float, 2|float, 'x'|float
-d|tojson, d|tojson(indent=2), d|tojson(indent=0), s|tojson(ensure_ascii=true), {1: (), none: 1.0}|tojson
+d|tojson, d|tojson(indent=2), d|tojson(indent=0)
+s|tojson(ensure_ascii=true), {1: (), none: 1.0}|tojson
 d|tojson(sort_keys=true, separators=(',', ':')), '<&>\x01\x7f'|tojson, [[], {}]|tojson(indent='\t')
-n|first, n|last, []|first, s|list, n|reverse|list, s|reverse, n|join, n|join(', '), people|join('/', 'name')
+n|first, n|last, []|first, s|list, n|reverse|list, s|reverse
+n|join, n|join(', '), people|join('/', 'name')
 n|sort, n|sort(true), people|sort(attribute='age', reverse=true), ['b', 'A', 'a', 'C']|sort, d|dictsort
 n|min, n|max, people|max(attribute='age'), n|sum, people|sum('age', 10), people|unique(attribute='name')|list
 people|map(attribute='name')|list, people|map(attribute='pet', default=0)|list, n|map('string')|list
 [[1, 2]]|map(attribute='1')|list, people[:1]|map(attribute='pet.kind')|list, none|map('upper')|list
 n|select('odd')|list, n|reject('equalto', 1)|join, [0, 1]|select|list, n|select('>', 1)|list, 1 if []|select
-people|selectattr('pet')|list, people|rejectattr('age', 'in', [3])|list, people|selectattr('pet', 'defined')|first
+people|selectattr('pet')|list, people|rejectattr('age', 'in', [3])|list
+people|selectattr('pet', 'defined')|first
 4 is even, 4 is odd, 9 is divisibleby 3, 1 is not in n, 1 is sameas true, not nothing is none, 1 is lt(2)
 range(3)|list, range(1, 3)|list, range(5, 0, -2)|list, strftime_now('%%|%Y')|length, tools, documents
 """
@@ -57,8 +70,10 @@ STATEMENTS = r"""
 {% if 0 %}a{% elif n %}b{% else %}c{% endif %}{% if missing %}d{% else %}e{% endif %}{{ '<b>'|safe }}
 {% for x in n %}{{ loop.index, loop.index0, loop.revindex, loop.revindex0, loop.length }}{% endfor %}
 {% for x in n %}{{ loop.first, loop.last, loop.previtem, loop.nextitem, loop['index'] }}{% endfor %}
-{% for x in n if x > 1 %}{{ x, loop.last }}{% else %}none{% endfor %}{% for x in missing %}{% else %}0{% endfor %}
-{% for k, v in d.items() %}{{ k }}={{ v }};{% endfor %}{% for a, (b, c) in [[1, 'xy']] %}{{ a, c }}{% endfor %}
+{% for x in n if x > 1 %}{{ x, loop.last }}{% else %}none{% endfor %}
+{% for x in missing %}{% else %}0{% endfor %}
+{% for k, v in d.items() %}{{ k }}={{ v }};{% endfor %}
+{% for a, (b, c) in [[1, 'xy']] %}{{ a, c }}{% endfor %}
 {% for x in n %}{% for y in 'ab' %}{{ loop.index }}{% break %}{% endfor %}{{ loop.index }}{% endfor %}
 {% for x in n %}{% if x == 1 %}{% continue %}{% endif %}{{ x }}{% endfor %}
 {% for x in n %}{% break %}{% else %}else{% endfor %}
@@ -68,7 +83,7 @@ STATEMENTS = r"""
 {% set x %} a{% set y = 1 %}{{ y }} {% endset %}{% set z | trim | upper %}{{ x }}{% endset %}{{ x, y, z }}
 {% macro m(a, b=a ~ '!', c=none) %}{{ a, b, c }}{% endmacro %}{{ m(1) }}{{ m(1, c=2) }}{{ m()|length }}
 {% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(30) }}
-{% macro m() %}{{ x }}{{ i }}{% set x = 9 %}{% endmacro %}{% set x = 2 %}{% for i in n %}{{ m() }}{% endfor %}{{ x }}
+{%macro m()%}{{x}}{{i}}{%set x = 9%}{%endmacro%}{%set x = 2%}{%for i in n%}{{m()}}{%endfor%}{{x}}
 a{% generation %}b{{ 1 }}{% endgeneration %}{# {{ c }} #}{ d }} %} {{ '}}' }}{{ {'a': {'b': 1}} }}
 {% if 0 %}{{ n|nosuchfilter }}{% endif %}fine
 """
@@ -146,7 +161,8 @@ def test_what_jinja2_refuses_is_an_error_with_its_line(build_dir, tmp_path):
 
 
 def test_every_type_test_on_every_type(build_dir, tmp_path):
-    names = "defined undefined none boolean integer float number string mapping sequence iterable callable true false"
+    names = "defined undefined none boolean integer float number string mapping sequence iterable"
+    names += " callable true false"
     values = "missing, none, true, false, 1, 1.0, s, n, (1,), d, n|select, namespace(), range"
     sources = [f"{{% for x in [{values}] %}}{{{{ x is {name} }}}}{{% endfor %}}" for name in names.split()]
     assert_same_output(build_dir, tmp_path, [(source, VARIABLES) for source in sources])
@@ -157,6 +173,13 @@ def test_slices(build_dir, tmp_path):
     source = "{{ 'aé😀de'[a:b:c], [1, 2, 3, 4][a:b:c], (1, 2)[a:], ''[:b], 'abc'[::c] }}"
     triples = itertools.product(bounds, bounds, [None, -9, -2, -1, 2, 2**63 - 1])
     assert_same_output(build_dir, tmp_path, [(source, {"a": a, "b": b, "c": c}) for a, b, c in triples])
+
+
+def test_strings_convert_to_numbers_as_in_python(build_dir, tmp_path):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices("00112_.e+- ", k=rng.randrange(5))) for _ in range(1500)]
+    texts = [text for text in texts if "e2" not in text]  # 1e20 is past 64 bits
+    assert_same_output(build_dir, tmp_path, [("{{ x|int(-5), x|float }}", {"x": x}) for x in texts])
 
 
 def test_white_space_control(build_dir, tmp_path):
@@ -215,7 +238,7 @@ def test_unsupported_jinja_is_refused_by_name(build_dir, tmp_path, source, cause
         ("{{ 1" + " + 1" * 5000 + " }}", "deep"),
         ("{% if 1 %}" * 5000, "deep"),
         (
-            "{% set n = namespace(x=[]) %}{% for _ in range(999) %}{% set n.x = [n.x] %}{% endfor %}{{ n.x }}",
+            "{% set n = namespace() %}{% for _ in range(999) %}{% set n.x = [n.x] %}{% endfor %}{{ n.x }}",
             "deep",
         ),
         ("{% set r = range(99999) %}{% for a in r %}{{ -1 in r }}{% endfor %}", "steps"),

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "text/jinja/builtins.h"
+#include "text/jinja/number.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
 
@@ -16,19 +17,11 @@ static struct value filter_default(const struct call *call) {
     return call->arg[0].kind == VALUE_ABSENT ? value_string(text_from("")) : call->arg[0];
 }
 
-// The number that a string spells in JSON's syntax, or none.
-static struct value parse_number(struct run *run, struct text text) {
-    run_scan(run, text.size);
-    json_t *json = json_loadb(text.data, text.size, JSON_DECODE_ANY, NULL);
-    struct value number = json_is_number(json) ? value_from_json(run, json) : value_none();
-    json_decref(json);
-    return number;
-}
-
 // int and float; the variant is the kind to make.
 static struct value filter_number(const struct call *call) {
-    struct value number =
-        call->self.kind == VALUE_STRING ? parse_number(call->run, call->self.text) : call->self;
+    struct value number = call->self;
+    if (number.kind == VALUE_STRING)
+        number = parse_number(call->run, number.text, call->variant == VALUE_FLOAT);
     if (number.kind == VALUE_UNDEFINED)
         value_mismatch(call->run, number, "a number");
     if (!value_is_number(number) && call->arg[0].kind != VALUE_ABSENT)
@@ -38,7 +31,7 @@ static struct value filter_number(const struct call *call) {
     if (call->variant == VALUE_FLOAT)
         return value_float(value_real(number));
     if (number.kind == VALUE_FLOAT && !(fabs(number.real) < 0x1p63))
-        run_refuse(call->run, "integers of more than 64 bits are not supported");
+        refuse_big_integer(call->run);
     return value_int(number.kind == VALUE_FLOAT ? (int64_t)number.real : number.integer);
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "text/jinja/number.h"
 #include "text/unicode.h"
 
 #define DIGITS "0123456789"
@@ -102,7 +103,6 @@ static void lex_string(struct lexer *lexer) {
         value_string(text_trusted(lexer->run, string.data, string.size));
 }
 
-// Jansson reads the digits, whatever the locale.
 static void lex_number(struct lexer *lexer) {
     const char *start = here(lexer), *end = start + strspn(start, DIGITS "_");
     bool is_index = start[-1] == '.'; // as in `pair.0.1`
@@ -112,16 +112,10 @@ static void lex_number(struct lexer *lexer) {
         const char *exponent = end + 1 + (end[1] == '+' || end[1] == '-');
         end = strspn(exponent, DIGITS) ? exponent + strspn(exponent, DIGITS) : end;
     }
-    char *digits = run_alloc(lexer->run, (size_t)(end - start) + 1, 1), *out = digits;
-    for (const char *at = start; at < end; at++)
-        if (*at != '_')
-            *out++ = *at;
-    json_t *number = json_loads(digits, JSON_DECODE_ANY, NULL);
-    if (!number)
-        run_refuse(lexer->run, "the number %.40s is not supported", digits);
-    struct value value = value_from_json(lexer->run, number);
-    json_decref(number);
-    emit(lexer, TOKEN_LITERAL, (size_t)(end - start))->value = value;
+    struct token *token = emit(lexer, TOKEN_LITERAL, (size_t)(end - start));
+    token->value = parse_number(lexer->run, token->spelling, false);
+    if (token->value.kind == VALUE_NONE)
+        run_fail(lexer->run, "%.*s is not a number", TEXT_FORMAT(token->spelling));
 }
 
 // `depth` counts the brackets that are open.

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "text/jinja/number.h"
 #include "text/jinja/print.h"
 
 const char *operator_spelling(enum operator_kind op) {
@@ -72,7 +73,7 @@ static struct value number_arithmetic(struct run *run, enum operator_kind op, st
         return value_float(float_arithmetic(op, value_real(a), value_real(b)));
     int64_t result;
     if (integer_overflows(op, a.integer, b.integer, &result))
-        run_refuse(run, "integers of more than 64 bits are not supported");
+        refuse_big_integer(run);
     return value_int(result);
 }
 

@@ -29,14 +29,14 @@ enum node_kind {
     NODE_CAPTURE,     // what the body in a writes
 
     // Statements
-    NODE_OUTPUT,   // {{ a }}
-    NODE_IF,       // the NODE_BRANCHes in a
-    NODE_BRANCH,   // the body in b, if a is true or NULL
-    NODE_FOR,      // for a in b if c, with the body in d and the else in e
-    NODE_SET,      // set a = b
-    NODE_MACRO,    // name(a), with the body in b
-    NODE_BREAK,    //
-    NODE_CONTINUE, //
+    NODE_OUTPUT, // {{ a }}
+    NODE_IF,     // the NODE_BRANCHes in a
+    NODE_BRANCH, // the body in b, if a is true or NULL
+    NODE_FOR,    // for a in b if c, with the body in d and the else in e
+    NODE_SET,    // set a = b
+    NODE_MACRO,  // name(a), with the body in b
+    NODE_BREAK,
+    NODE_CONTINUE,
 };
 
 struct node {
