@@ -140,6 +140,11 @@ static void read_videos(const struct settings *videos, const struct family_visio
     processor->video_max_frames = (int)settings_integer(videos, "max_frames", 768, 1, MAX_VIDEO_FRAMES);
     processor->video_min_frames = (int)settings_integer(videos, "min_frames", 4, 1, MAX_VIDEO_FRAMES);
     processor->video_min_frames = MIN(processor->video_min_frames, processor->video_max_frames);
+    // Only Qwen3-VL samples unasked. The older processors are all saved with this off, and leave it to the
+    // caller.
+    if (!per_frame && !settings_flag(videos, "do_sample_frames", true))
+        settings_reject(videos, ERROR_UNSUPPORTED, "do_sample_frames",
+                        "qvl always samples a video file's frames");
     if (settings_has(videos, "num_frames"))
         settings_reject(videos, ERROR_UNSUPPORTED, "num_frames",
                         "qvl samples by fps: set min_frames and max_frames to that count instead");

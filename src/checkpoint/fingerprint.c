@@ -14,10 +14,7 @@
 #define st_ctim st_ctimespec
 #endif
 
-static int is_checkpoint_file(const struct dirent *entry) {
-    for (int i = 0; i < folder_metadata_count; i++)
-        if (strcmp(entry->d_name, folder_metadata_files[i]) == 0)
-            return true;
+static int is_weights_file(const struct dirent *entry) {
     return strcmp(entry->d_name, FOLDER_INDEX) == 0 || name_ends_with(entry->d_name, ".safetensors");
 }
 
@@ -40,8 +37,8 @@ static bool describe_file(const char *folder, const char *name, struct buffer *d
     // the link after the blob, so a blob that is newer than its link may have been edited.
     struct stat link;
     bool is_blob =
-        readlink(path, target, sizeof target - 1) > 0 &&
-        strncmp(target, FOLDER_BLOBS, strlen(FOLDER_BLOBS)) == 0 && lstat(path, &link) == 0 &&
+        readlink(path, target, sizeof target - 1) > 0 && strstr(target, FOLDER_BLOBS) &&
+        lstat(path, &link) == 0 &&
         (info.st_mtim.tv_sec != link.st_mtim.tv_sec ? info.st_mtim.tv_sec < link.st_mtim.tv_sec
                                                     : info.st_mtim.tv_nsec <= link.st_mtim.tv_nsec);
     if (is_blob)
@@ -55,11 +52,14 @@ static bool describe_file(const char *folder, const char *name, struct buffer *d
 
 bool checkpoint_fingerprint(const char *folder, struct digest *out, struct error *err) {
     struct dirent **entries;
-    int count = scandir(folder, &entries, is_checkpoint_file, compare_entries);
+    int count = scandir(folder, &entries, is_weights_file, compare_entries);
     if (count < 0)
         return fail_errno(err, "%s", folder);
     struct buffer description = {0};
     bool ok = true;
+    for (int i = 0; ok && i < folder_metadata_count; i++)
+        if (folder_has(folder, folder_metadata_files[i]))
+            ok = describe_file(folder, folder_metadata_files[i], &description, err);
     for (int i = 0; i < count; i++) {
         ok = ok && describe_file(folder, entries[i]->d_name, &description, err);
         free(entries[i]);

@@ -15,6 +15,7 @@ const char *const folder_metadata_files[] = {
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

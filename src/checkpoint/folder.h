@@ -9,9 +9,10 @@
 #define FOLDER_ADAPTER_CONFIG "adapter_config.json"
 #define FOLDER_WEIGHTS "model.safetensors"
 #define FOLDER_INDEX "model.safetensors.index.json"
-#define FOLDER_BLOBS "../../blobs/" // where the files of a snapshot in the hub cache link to
+#define FOLDER_BLOBS "../../blobs/" // where a hub snapshot's files link to, with one more ../ in a subfolder
 
 // Every file that qvl reads besides the weights and their index: the configs, then the text files.
+// None is more than one folder deep.
 extern const char *const folder_metadata_files[];
 extern const int folder_metadata_count, folder_config_count;
 

@@ -136,7 +136,8 @@ bool hub_cache_link(const struct hub_snapshot *snapshot, const char *name, const
                     struct error *err) {
     char path[PATH_MAX], target[PATH_MAX];
     if (!path_format(path, err, "%s/%s", snapshot->folder, name) ||
-        !path_format(target, err, FOLDER_BLOBS "%s", checksum) || !make_parents(path, err))
+        !path_format(target, err, "%s" FOLDER_BLOBS "%s", strchr(name, '/') ? "../" : "", checksum) ||
+        !make_parents(path, err))
         return false;
     if (!file_exists(path))
         unlink(path); // a link whose blob was deleted

@@ -229,9 +229,11 @@ static int lock_blob(struct download *download, const char *name, struct error *
 static bool download_and_link(struct download *download, const struct hub_snapshot *snapshot,
                               const char *name, struct error *err) {
     const struct hub_source *source = download->source;
+    const char *slash = strrchr(name, '/'), *leaf = slash ? slash + 1 : name;
     char escaped[PATH_MAX];
-    if (!hub_escape(name, escaped, err) ||
-        !path_format(download->url_path, err, "/%s/resolve/%s/%s", source->id, snapshot->commit, escaped) ||
+    if (!hub_escape(leaf, escaped, err) ||
+        !path_format(download->url_path, err, "/%s/resolve/%s/%.*s%s", source->id, snapshot->commit,
+                     (int)(leaf - name), name, escaped) ||
         !ask_for_checksum(download, err) ||
         !path_format(download->blob, err, "%s/blobs/%s", source->cache.model, download->expected.etag) ||
         !path_format(download->partial, err, "%s.incomplete", download->blob))

@@ -14,6 +14,7 @@ struct hub_source {
 };
 
 // Does nothing if the snapshot has the file. A file appears there only whole and with the right checksum,
-// and whatever stops a download, the next one goes on from the bytes that arrived. `name` is plain.
+// and whatever stops a download, the next one goes on from the bytes that arrived.
+// `name` is a plain one, or one of folder_metadata_files.
 bool hub_download(const struct hub_source *source, const struct hub_snapshot *snapshot, const char *name,
                   struct error *err);

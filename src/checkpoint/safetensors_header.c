@@ -82,7 +82,7 @@ static bool parse_entry(const json_t *fields, struct safetensors_entry *entry, s
     tensor->rank = parse_extents(json_member(fields, "shape"), tensor->shape, TENSOR_MAX_RANK);
     if (tensor->rank < 0)
         return fail(err, ERROR_INVALID, "its shape must list at most %d sizes", TENSOR_MAX_RANK);
-    int64_t range[2];
+    int64_t range[2] = {0};
     if (parse_extents(json_member(fields, "data_offsets"), range, 2) != 2 || range[0] > range[1])
         return fail(err, ERROR_INVALID, "its data_offsets must be a start and an end");
     entry->offset = range[0];

@@ -1,0 +1,1 @@
+qvl_probe(checkpoint_probe checkpoint)
