@@ -39,9 +39,11 @@ static bool count_rows(const int32_t *ids, int64_t count, const struct items *it
     if (*rows == 0)
         return fail(err, ERROR_INVALID, "messages: the prompt is empty");
     if (*rows > items->context->max_tokens)
-        return fail(err, ERROR_INVALID, "the prompt is %lld tokens, past the limit of %lld; shorten it%s",
-                    (long long)*rows, (long long)items->context->max_tokens,
-                    items->tokens ? ", or lower max_pixels" : "");
+        return fail(
+            err, ERROR_INVALID,
+            "the prompt is %lld tokens, past the limit of %lld; shorten it%s, or raise --max-model-len",
+            (long long)*rows, (long long)items->context->max_tokens,
+            items->tokens ? ", lower max_pixels" : "");
     return true;
 }
 

@@ -1,0 +1,1 @@
+qvl_probe(engine_probe engine)

@@ -1,0 +1,183 @@
+// engine_probe CHECKPOINT SEED
+//
+// Runs random requests, which share prefixes and pictures, through a stepper with random and tight
+// limits, cancelling some. Each must give the same bits as it does alone, and every page and
+// encoding must come back.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/plan.h"
+#include "engine/step.h"
+#include "ops/cpu/cpu.h"
+
+enum {
+    REQUESTS = 24,
+    PICTURES = 3,
+    MAX_ROWS = 130,
+    MAX_TOKENS = 40,
+    MAX_CHOICES = 3,
+    MAX_STEPS = 20000
+};
+
+struct outcome {
+    struct token_logprob prompt[MAX_ROWS], sampled[MAX_CHOICES][MAX_TOKENS];
+    int counts[MAX_CHOICES];
+};
+
+struct trial {
+    struct prompt_row rows[MAX_ROWS];
+    struct prompt prompt;
+    struct engine_request spec;
+    struct outcome alone, together;
+    struct request *request;
+};
+
+static uint64_t random_state;
+static struct error err;
+
+static int below(int limit) {
+    random_state = random_state * 6364136223846793005 + 1442695040888963407;
+    return (int)(random_state >> 33) % limit;
+}
+
+static void require(bool holds, const char *what) {
+    if (holds)
+        return;
+    fprintf(stderr, "failed: %s %s\n", what, err.message);
+    _Exit(1);
+}
+
+static void record_prompt(void *user, int64_t row, const struct token_score *score) {
+    struct token_logprob *slot = &((struct outcome *)user)->prompt[row];
+    require(slot->rank == 0, "a prompt row is scored once");
+    *slot = score->chosen;
+}
+
+static bool record_token(void *user, int choice, const struct token_score *score, enum finish_reason finish) {
+    (void)finish;
+    struct outcome *outcome = user;
+    outcome->sampled[choice][outcome->counts[choice]++] = score->chosen;
+    return score->chosen.token % 29 != 0;
+}
+
+// Text from one of two sources, so that prefixes repeat, and most often a picture after row 20.
+static void make_trial(struct trial *trial, struct prompt_media *picture, const struct tower_config *tower) {
+    int rows = 1 + below(MAX_ROWS), source = below(2);
+    int tokens = (int)token_grid_count(token_grid_of(tower, &picture->pixels));
+    bool has_picture = rows >= 20 + tokens && below(4) > 0;
+    for (int i = 0; i < rows; i++) {
+        bool is_picture = has_picture && i >= 20 && i < 20 + tokens;
+        trial->rows[i] = (struct prompt_row){
+            (i * 7 + source) % 200, {i, i, i}, is_picture ? 0 : -1, is_picture ? i - 20 : 0};
+    }
+    trial->prompt = (struct prompt){trial->rows, rows, picture, has_picture, rows};
+    trial->spec = (struct engine_request){
+        &trial->prompt,
+        {.seed = (uint64_t)below(1000), .temperature = 1, .top_p = 0.95f, .repetition_penalty = 1.1f},
+        .choices = 1 + below(MAX_CHOICES),
+        .max_tokens = below(5) ? below(MAX_TOKENS) : 0,
+        .prompt_logprobs = below(4) ? -1 : 0,
+        .listener = {.prompt_token = record_prompt, .token = record_token},
+    };
+}
+
+static void submit(struct stepper *stepper, struct trial *trial, struct outcome *outcome) {
+    trial->spec.listener.user = outcome;
+    trial->request =
+        request_create(&trial->spec, &stepper->scheduler.model->config, MAX_ROWS + MAX_TOKENS, &err);
+    require(trial->request != NULL, "the request is accepted");
+    scheduler_add(&stepper->scheduler, &trial->request->sequences[0]);
+}
+
+static void retire(struct stepper *stepper, struct trial *trial) {
+    require(trial->request->failure.kind == ERROR_NONE, trial->request->failure.message);
+    for (int choice = 0; choice < trial->request->spec.choices; choice++)
+        scheduler_remove(&stepper->scheduler, &trial->request->sequences[choice]);
+    request_destroy(trial->request);
+    trial->request = NULL;
+}
+
+static void run_alone(struct stepper *stepper, struct trial *trials) {
+    for (struct trial *trial = trials; trial < trials + REQUESTS; trial++) {
+        submit(stepper, trial, &trial->alone);
+        while (!request_has_ended(trial->request))
+            stepper_run(stepper);
+        retire(stepper, trial);
+    }
+}
+
+static void run_together(struct stepper *stepper, struct trial *trials) {
+    int submitted = 0, ended = 0, compared = 0, preempted = 0;
+    for (int step = 0; ended < REQUESTS; step++) {
+        require(step < MAX_STEPS, "every request ends");
+        for (; submitted < REQUESTS && below(2); submitted++)
+            submit(stepper, &trials[submitted], &trials[submitted].together);
+        stepper_run(stepper);
+        for (int i = 0; i < submitted; i++) {
+            struct request *request = trials[i].request;
+            if (!request)
+                continue;
+            preempted += request->sequences[0].is_queued && request->sequences[0].page_count == 0 &&
+                         sequence_sampled_count(&request->sequences[0]) > 0;
+            bool has_ended = request_has_ended(request);
+            if (has_ended)
+                require(memcmp((void *)&trials[i].alone, (void *)&trials[i].together,
+                               sizeof(struct outcome)) == 0,
+                        "same bits");
+            compared += has_ended;
+            if (has_ended || (i % 6 == 5 && request->sequences[0].page_count > 0 && below(3) == 0)) {
+                retire(stepper, &trials[i]);
+                ended++;
+            }
+        }
+    }
+    printf("{\"compared\": %d, \"preempted\": %d}\n", compared, preempted);
+}
+
+static void run(const struct model *model, struct engine_options options, int pages, struct trial *trials,
+                void (*body)(struct stepper *, struct trial *)) {
+    struct head_shape shape = decoder_head_shape(&model->config.decoder);
+    options.kv_cache_memory_bytes =
+        pages * model->config.decoder.layers * model->backend->ops->page_bytes(&shape);
+    struct engine_plan plan;
+    struct stepper stepper;
+    require(engine_make_plan(&model->config, &options, &plan, &err), "the plan");
+    plan.image_cache_bytes = MIN(plan.image_cache_bytes, 2 << 20); // room for two of the pictures
+    require(stepper_init(&stepper, model, &plan, &options, &err), "the stepper");
+    memset(kv_pool_memory(stepper.scheduler.pages).base, 0xFF, plan.kv_bytes);
+    body(&stepper, trials);
+    require(kv_pool_available(stepper.scheduler.pages) == pages, "every page returns");
+    stepper_free(&stepper);
+    require(TAILQ_EMPTY(&stepper.scheduler.images.encodings), "every encoding returns");
+}
+
+int main(int argc, char **argv) {
+    static struct model_config config;
+    static struct trial trials[REQUESTS];
+    static struct prompt_media pictures[PICTURES];
+    static uint8_t rgb[PICTURES][160 * 160 * 3];
+    require(argc == 3 && config_load(argv[1], &config, &err), "the config loads");
+    random_state = strtoull(argv[2], NULL, 10);
+    struct backend *backend = cpu_create(plan_find_ops(&(struct engine_options){0}, &err), 1, &err);
+    struct model *model = backend ? model_load(argv[1], &config, backend, NULL, &err) : NULL;
+    require(model != NULL, "the model loads");
+
+    int side = config.tower.patch * config.tower.merge;
+    for (int i = 0; i < PICTURES; i++) {
+        for (size_t j = 0; j < sizeof rgb[i]; j++)
+            rgb[i][j] = (uint8_t)below(256);
+        pictures[i] = (struct prompt_media){{1, 3 * side, 5 * side, rgb[i]}, {{(uint8_t)(i + 1)}}};
+    }
+    for (int i = 0; i < REQUESTS; i++)
+        make_trial(&trials[i], &pictures[below(PICTURES)], &config.tower);
+
+    run(model, (struct engine_options){.no_prefix_caching = true}, 32, trials, run_alone);
+    const int budgets[] = {1, 3, 7, 32, 200};
+    struct engine_options tight = {.max_num_batched_tokens = budgets[random_state % COUNT_OF(budgets)]};
+    tight.max_num_seqs = 1 + below(12);
+    run(model, tight, (int)ceil_div(MAX_ROWS + MAX_TOKENS, PAGE_TOKENS) + below(6), trials, run_together);
+    model_destroy(model);
+    backend_destroy(backend);
+    return 0;
+}
