@@ -81,7 +81,7 @@ STATEMENTS = r"""
 {% if n %}{% set n = n[1:] %}{% endif %}{% set a, b = n %}{% set t = a, b %}{{ t }}
 {% set ns = namespace(sum=0) %}{% for i in n %}{% set ns.sum = ns.sum + i %}{% endfor %}{{ ns.sum, ns.x }}
 {% set x %} a{% set y = 1 %}{{ y }} {% endset %}{% set z | trim | upper %}{{ x }}{% endset %}{{ x, y, z }}
-{% macro m(a, b=a ~ '!', c=none) %}{{ a, b, c }}{% endmacro %}{{ m(1) }}{{ m(1, c=2) }}{{ m()|length }}
+{% macro m(a, b=a ~ c, c=none) %}{{ a, b, c }}{% endmacro %}{{ m(1) }}{{ m(1, c=2) }}{{ m()|length }}
 {% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(30) }}
 {%macro m()%}{{x}}{{i}}{%set x = 9%}{%endmacro%}{%set x = 2%}{%for i in n%}{{m()}}{%endfor%}{{x}}
 a{% generation %}b{{ 1 }}{% endgeneration %}{# {{ c }} #}{ d }} %} {{ '}}' }}{{ {'a': {'b': 1}} }}

@@ -13,14 +13,19 @@ const struct builtin *builtin_find(const struct builtin *table, struct text name
     return NULL;
 }
 
+const struct value *find_argument(struct run *run, const struct arguments *arguments, size_t index,
+                                  struct text name) {
+    if (index < arguments->positional.count)
+        return &arguments->positional.items[index];
+    return dict_find(run, &arguments->keywords, value_string(name));
+}
+
 static void bind_arguments(struct call *call, const struct builtin *builtin) {
     const struct list *positional = &call->arguments->positional, *keywords = &call->arguments->keywords;
     size_t bound = 0;
     for (size_t i = 0; i < BUILTIN_MAX_PARAMETERS && builtin->parameters[i]; i++) {
         const struct value *given =
-            i < positional->count
-                ? &positional->items[i]
-                : dict_find(call->run, keywords, value_string(text_from(builtin->parameters[i])));
+            find_argument(call->run, call->arguments, i, text_from(builtin->parameters[i]));
         if (given)
             call->arg[i] = *given;
         bound += given != NULL;

@@ -31,6 +31,9 @@ struct builtin {
 extern const struct builtin GLOBALS[], DICT_METHODS[], STRING_METHODS[];
 extern const struct builtin VALUE_FILTERS[], STRING_FILTERS[], SEQUENCE_FILTERS[], TESTS[];
 
+// What was given for the parameter at `index`, by position or by `name`; NULL if nothing was.
+const struct value *find_argument(struct run *run, const struct arguments *arguments, size_t index,
+                                  struct text name);
 const struct builtin *builtin_find(const struct builtin *table, struct text name);
 struct value builtin_call(struct run *run, const struct builtin *builtin, struct value self,
                           const struct arguments *arguments);

@@ -76,21 +76,18 @@ static struct value call_macro(struct value macro, const struct arguments *argum
     struct scope *scope = inner_scope(macro.macro.scope);
     const struct node *node = macro.macro.node;
     size_t index = 0, bound = 0;
-    for (const struct node *parameter = node->a; parameter; parameter = parameter->next, index++) {
-        const struct value *given =
-            index < arguments->positional.count
-                ? &arguments->positional.items[index]
-                : dict_find(scope->run, &arguments->keywords, value_string(parameter->name));
+    for (const struct node *parameter = node->a; parameter; parameter = parameter->next) {
+        const struct value *given = find_argument(scope->run, arguments, index++, parameter->name);
+        define(scope, parameter->name, given ? *given : value_undefined(parameter->name));
         bound += given != NULL;
-        if (given)
-            define(scope, parameter->name, *given);
-        else if (parameter->kind == NODE_KEYWORD)
-            define(scope, parameter->name, evaluate(scope, parameter->a));
-        else
-            define(scope, parameter->name, value_undefined(parameter->name));
     }
     if (bound != arguments->positional.count + arguments->keywords.count / 2)
         run_fail(scope->run, "the macro '%.*s' does not take these arguments", TEXT_FORMAT(node->name));
+    // Defaults come second, since one may use any parameter that was given.
+    index = 0;
+    for (const struct node *parameter = node->a; parameter; parameter = parameter->next, index++)
+        if (parameter->kind == NODE_KEYWORD && !find_argument(scope->run, arguments, index, parameter->name))
+            define(scope, parameter->name, evaluate(scope, parameter->a));
     return capture(scope, node->b);
 }
 
