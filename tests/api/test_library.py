@@ -1,0 +1,72 @@
+"""qvl.h, from C and as a shared library."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from openai.types.chat import ChatCompletionChunk
+
+from support.sources import ROOT
+from support.vocabulary import TOKEN_IDS
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return checkpoint("qwen3_vl")
+
+
+def test_the_c_tests_pass(build_dir, model):
+    done = subprocess.run(
+        [build_dir / "tests/qvl_h_test", model], capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_shared_library_exports_the_header_and_nothing_else(build_dir):
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", build_dir / "libqvl.so"], text=True)
+    declared = re.findall(r"^QVL_API .*?(qvl_\w+)\(", (ROOT / "include/qvl.h").read_text(), re.MULTILINE)
+    assert sorted(line.split()[-1] for line in listing.splitlines()) == sorted(declared)
+
+
+def test_the_program_uses_only_the_public_header():
+    sources = "".join(path.read_text() for path in (ROOT / "src/cli").glob("*.[ch]"))
+    assert {name for name in re.findall(r'#include "(.*)"', sources) if not name.startswith("cli/")} == {
+        "qvl.h"
+    }
+
+
+def test_chunks_are_openais_and_add_up_to_the_reply(build_dir, model):
+    request = {
+        "messages": [{"role": "user", "content": "hello"}],
+        "n": 3,
+        "seed": 1,
+        "max_tokens": 40,
+        "temperature": 1,
+        "logit_bias": {str(TOKEN_IDS[token]): 60 for token in ("a", "b", "c", "Ã", "©")},
+        "stop": ["abc", "é"],
+        "logprobs": True,
+        "return_token_ids": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    output = subprocess.check_output(
+        [build_dir / "tests/events_probe", model, json.dumps(request)], timeout=120
+    )
+    *chunks, usage, reply = map(json.loads, output.splitlines())
+
+    for chunk in [*chunks, usage]:
+        assert ChatCompletionChunk.model_validate(chunk, strict=True).id == reply["id"]
+    assert (usage["choices"], usage["usage"]) == ([], reply["usage"])
+    assert chunks[0]["prompt_token_ids"] == reply["prompt_token_ids"]
+    for whole in reply["choices"]:
+        pieces = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == whole["index"]]
+        assert pieces[0]["delta"]["role"] == "assistant"
+        assert "".join(piece["delta"]["content"] for piece in pieces) == whole["message"]["content"]
+        assert [token for piece in pieces for token in piece["token_ids"]] == whole["token_ids"]
+        assert [entry for piece in pieces for entry in piece["logprobs"]["content"]] == whole["logprobs"][
+            "content"
+        ]
+        assert [piece["finish_reason"] for piece in pieces] == [None] * (len(pieces) - 1) + [
+            whole["finish_reason"]
+        ]

@@ -1,0 +1,108 @@
+"""Flags, wrong calls, models that do not load, and qvl inspect."""
+
+import json
+import re
+import shutil
+import socket
+
+import pytest
+from cli_support import ask
+
+from support.media import write_picture
+from support.sources import ROOT
+
+NO_MODEL = ("-m", "/no/model")
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return checkpoint("qwen3_vl")
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("run --colour red", 2, "no flag --colour"),
+        ("run --resume", 2, "no flag --resume"),
+        ("run hi --threads", 2, "--threads needs a value"),
+        ("run hi --threads 0", 2, "--threads must be an integer from 1"),
+        ("run hi --temperature=nan", 2, "--temperature must be a number"),
+        ("run hi --dtype int4", 2, "--dtype must be one of"),
+        ("run hi --pages 3-1", 2, "--pages"),
+        ("run two words", 2, "more than one prompt"),
+        ("run here.txt", 2, "here.txt is a file, not a prompt"),
+        ("run", 2, "there is no prompt"),
+        ("run hi --quant q4", 2, "not supported by this version"),
+        ("run hi --device cuda", 2, "not supported by this version"),
+        ("run hi --adapter a", 2, "not supported by this version"),
+        ("run hi --lora-modules a=x b=y", 2, "not supported by this version"),
+        ("run hi -tp 2", 2, "not supported by this version"),
+        ("serve", 2, "not supported by this version"),
+        ("fly", 2, "fly is not a command"),
+        ("batch", 2, "name a file of requests"),
+        ("batch here.txt here.txt", 2, "one file of requests"),
+        ("batch here.txt --resume", 2, "--resume needs -o"),
+        ("batch --prompt hi", 2, "--prompt needs"),
+        ("run hi -i gone.png", 1, "gone.png: No such file"),
+        ("inspect --video .", 1, ". is a folder"),
+        ("batch gone.jsonl", 1, "gone.jsonl: No such file"),
+        ("batch --prompt hi here.txt gone.png", 1, "gone.png: No such file"),
+        ("batch here.txt -o gone/out.jsonl", 1, "cannot write gone/out.jsonl"),
+    ],
+)
+def test_mistakes_are_reported_before_the_model_is_looked_for(qvl, tmp_path, words, status, message):
+    (tmp_path / "here.txt").write_text("text")
+    command, *rest = words.split()
+    done = qvl(command, *NO_MODEL, *rest, status=status, cwd=tmp_path)
+    assert message in done.stderr
+    assert done.stdout == ""
+
+
+def test_the_manual_has_every_flag_that_help_has(qvl):
+    helps = "".join(qvl(command, "--help").stdout for command in ("run", "batch", "inspect"))
+    flags = set(re.findall(r"--[a-z-]+", helps))
+    assert {"--max-model-len", "--image", "--resume", "--json"} < flags
+    assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/cli.md").read_text()))
+
+
+def test_a_vllm_line_is_accepted(qvl, model):
+    line = (
+        "--dtype bfloat16 --trust-remote-code --enable-lora --max-lora-rank 64 --gpu-memory-utilization 0.9 "
+        "--tensor-parallel-size 1 --max_model_len 4k --kv-cache-memory-bytes 16M --max-num-seqs=3"
+    )
+    plan = json.loads(qvl("inspect", "-m", model, "--json", *line.split()).stdout)["plan"]
+    assert (plan["max_model_len"], plan["max_num_seqs"]) == (4000, 3)
+    assert 15 << 20 < plan["kv_bytes"] <= 16 << 20
+
+
+def test_inspect_shows_what_the_model_sees_and_needs_no_weights(qvl, model, tmp_path):
+    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    picture = write_picture(tmp_path / "a.png", 330, 250)
+    [reply] = qvl.batch(model, [ask("what?", images=[picture], return_token_ids=True)])
+
+    report = json.loads(qvl("inspect", "-m", bare, "-i", picture, "what?", "--json").stdout)
+    assert report["prompt"]["token_ids"] == reply["prompt_token_ids"]
+    text = qvl("inspect", "-m", bare, "-i", picture, "what?").stdout
+    assert "330 x 250, read at 320 x 256, 80 tokens" in text
+    assert "<|image_pad|>×80<|vision_end|>what?" in text
+    assert "KV cache" in text
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_truncated_checkpoint_file_is_named(qvl, model, tmp_path, name):
+    folder = shutil.copytree(model, tmp_path / "cut")
+    whole = (folder / name).read_bytes()
+    (folder / name).write_bytes(whole[: len(whole) // 2])
+    done = qvl("run", "-m", folder, "hi", status=1)
+    assert f"cut/{name}" in done.stderr
+    assert done.stdout == ""
+
+
+def test_a_hub_failure_says_that_it_is_one(qvl, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HUB_CACHE": str(tmp_path), "HF_HOME": str(tmp_path)}
+        env |= {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "no_proxy": "*"}
+        done = qvl("run", "-m", "some/model", "hi", status=1, env=env)
+    assert "qvl: hub error: " in done.stderr
