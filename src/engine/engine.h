@@ -45,6 +45,29 @@ struct engine *engine_create(const char *folder, const struct model_config *conf
 void engine_destroy(struct engine *engine);
 const struct engine_plan *engine_plan(const struct engine *engine);
 
+// Counters run from the engine's start. The rest is as of its last step.
+struct engine_stats {
+    int64_t running, waiting;            // requests
+    int64_t kv_tokens_held;              // of engine_plan.kv_tokens; pages that are only cached do not count
+    int64_t prefix_queries, prefix_hits; // prompt tokens
+    int64_t preemptions;
+    int64_t media_queries, media_encoded; // pictures and clips that prefill needed, and that the tower ran on
+};
+
+struct engine_stats engine_stats(struct engine *engine);
+
+struct adapter;
+
+// Reads and packs a PEFT folder on the calling thread, while requests run. It keeps no file open.
+struct adapter *engine_load_adapter(struct engine *engine, const char *folder, struct error *err);
+// Gives up the caller's hold, which must come before engine_destroy. Requests that use the adapter
+// hold it until they end. Accepts NULL.
+void engine_release_adapter(struct adapter *adapter);
+// One more hold, to be released in turn. Any thread may call.
+void engine_hold_adapter(struct adapter *adapter);
+// Of its content.
+const struct digest *engine_adapter_digest(const struct adapter *adapter);
+
 enum finish_reason {
     FINISH_NONE,
     FINISH_STOP_TOKEN, // this token is one of stop_tokens
@@ -57,6 +80,9 @@ struct engine_listener {
     void (*progress)(void *user, double fraction);
     // With prompt_logprobs: once for each prompt row from 1, in order.
     void (*prompt_token)(void *user, int64_t row, const struct token_score *score);
+    // Before each token is drawn. It returns NULL to allow any, or bits for the ids below
+    // tokenizer_size: id i is allowed when bit i % 32 of word i / 32 is set. May be NULL.
+    const uint32_t *(*allowed_tokens)(void *user, int choice);
     // Returning false ends this choice after this token, as a stop string does.
     bool (*token)(void *user, int choice, const struct token_score *score, enum finish_reason finish);
     // The last call, made exactly once. `err` is NULL on success. The engine no longer reads the request.
@@ -67,6 +93,7 @@ struct engine_listener {
 // Whatever it points to must stay as it is until `ended`.
 struct engine_request {
     const struct prompt *prompt;
+    struct adapter *adapter; // NULL for the base model; engine_submit takes a hold of its own
     struct sampling sampling;
     int choices;        // `n`; they share one prefill
     int64_t max_tokens; // 0 only scores the prompt; a reply also ends at max_model_len

@@ -1,3 +1,3 @@
 qvl_layer(model
-  SOURCES decoder.c experts.c load.c manifest.c patches.c rope.c sources.c tower.c
+  SOURCES decoder.c experts.c load.c lora.c manifest.c patches.c rope.c sources.c tower.c
   USES ops checkpoint)

@@ -21,28 +21,46 @@ static int64_t weight_parameters(const struct weight *weight) {
     return matrix_outputs(shape) * (shape->gated ? 2 : 1) * (shape->inputs + weight->has_bias);
 }
 
-static struct model_size measure(const struct manifest *manifest, const struct model_config *config,
-                                 const struct ops *ops) {
+static struct model_size measure(const struct model *model, const struct ops *ops) {
     struct model_size size = {0};
-    for (int64_t i = 0; i < manifest_count(manifest); i++) {
-        const struct weight *weight = manifest_weight(manifest, i);
+    for (int64_t i = 0; i < manifest_count(&model->manifest); i++) {
+        const struct weight *weight = manifest_weight(&model->manifest, i);
         size.packed_bytes += weight_bytes(weight, ops);
-        if (weight->kind != WEIGHT_EMBEDDING || !config->decoder.tied_head)
+        if (weight->kind != WEIGHT_EMBEDDING || !model->config.decoder.tied_head)
             size.parameters += weight_parameters(weight);
     }
     return size;
 }
 
+// A model with its manifest and no weights.
+static struct model *describe(const struct model_config *config, struct error *err) {
+    struct model *model = calloc(1, sizeof *model);
+    if (model)
+        model->config = *config;
+    if (model ? manifest_build(model, err) : fail_memory(err))
+        return model;
+    model_destroy(model);
+    return NULL;
+}
+
 bool model_measure(const struct model_config *config, const struct ops *ops, struct model_size *size,
                    struct error *err) {
-    struct model model = {.config = *config};
-    struct manifest manifest = {0};
-    bool ok = manifest_build(&manifest, &model, err);
-    if (ok)
-        *size = measure(&manifest, config, ops);
-    manifest_free(&manifest);
-    arena_free(&model.arena);
-    return ok;
+    struct model *model = describe(config, err);
+    if (!model)
+        return false;
+    *size = measure(model, ops);
+    model_destroy(model);
+    return true;
+}
+
+struct model *model_open(const char *folder, const struct model_config *config, struct error *err) {
+    struct model *model = describe(config, err);
+    if (model)
+        model->tensors = tensor_set_open(folder, err);
+    if (model && model->tensors && sources_match(model, folder, err))
+        return model;
+    model_destroy(model);
+    return NULL;
 }
 
 static void pack_weight(struct model *model, const struct weight *weight,
@@ -63,19 +81,18 @@ static void pack_weight(struct model *model, const struct weight *weight,
     }
 }
 
-static bool pack_weights(struct model *model, const struct manifest *manifest,
-                         const struct weight_sources *sources, const struct reporter *reporter,
-                         struct error *err) {
+static bool pack_weights(struct model *model, const struct reporter *reporter, struct error *err) {
     const struct ops *ops = model->backend->ops;
-    int64_t total = measure(manifest, &model->config, ops).packed_bytes, done = 0;
+    int64_t total = measure(model, ops).packed_bytes, done = 0;
     model->memory = ops->alloc(model->backend, total);
     if (!model->memory)
         return fail(err, ERROR_MEMORY, "out of memory: the weights need %.1f GB", (double)total / 1e9);
-    for (int64_t i = 0; i < manifest_count(manifest); i++) {
-        const struct weight *weight = manifest_weight(manifest, i);
-        pack_weight(model, weight, &sources[i], (char *)model->memory + done);
-        for (int part = 0; part < MATRIX_MAX_PARTS && sources[i].tensors[part]; part++)
-            tensor_release_pages(sources[i].tensors[part]);
+    for (int64_t i = 0; i < manifest_count(&model->manifest); i++) {
+        const struct weight *weight = manifest_weight(&model->manifest, i);
+        const struct weight_sources *sources = &model->sources[i];
+        pack_weight(model, weight, sources, (char *)model->memory + done);
+        for (int part = 0; part < MATRIX_MAX_PARTS && sources->tensors[part]; part++)
+            tensor_release_pages(sources->tensors[part]);
         done += weight_bytes(weight, ops);
         if (!report_progress(reporter, "Loading weights", done, total))
             return fail(err, ERROR_CANCELLED, "loading was cancelled");
@@ -83,41 +100,26 @@ static bool pack_weights(struct model *model, const struct manifest *manifest,
     return true;
 }
 
-static bool load_weights(struct model *model, const char *folder, const struct reporter *reporter,
-                         struct error *err) {
-    struct manifest manifest = {0};
-    struct weight_sources *sources = NULL;
-    bool ok = (model->tensors = tensor_set_open(folder, err)) && manifest_build(&manifest, model, err) &&
-              ((sources = calloc(manifest_count(&manifest), sizeof *sources)) || fail_memory(err)) &&
-              sources_match(sources, &manifest, model, folder, err) &&
-              pack_weights(model, &manifest, sources, reporter, err);
-    free(sources);
-    manifest_free(&manifest);
-    return ok;
-}
-
 struct model *model_load(const char *folder, const struct model_config *config, struct backend *backend,
                          const struct reporter *reporter, struct error *err) {
-    struct model *model = calloc(1, sizeof *model);
-    if (!model) {
-        (void)fail_memory(err);
+    struct model *model = model_open(folder, config, err);
+    if (!model)
         return NULL;
-    }
-    model->config = *config;
     model->backend = backend;
-    if (!load_weights(model, folder, reporter, err)) {
-        model_destroy(model);
-        return NULL;
-    }
-    return model;
+    if (pack_weights(model, reporter, err))
+        return model;
+    model_destroy(model);
+    return NULL;
 }
 
 void model_destroy(struct model *model) {
     if (!model)
         return;
-    model->backend->ops->free(model->backend, model->memory);
+    if (model->memory)
+        model->backend->ops->free(model->backend, model->memory);
     if (model->tensors)
         tensor_set_close(model->tensors);
+    buffer_free(&model->manifest.weights);
     arena_free(&model->arena);
     free(model);
 }

@@ -8,14 +8,13 @@
 
 // Failure is sticky, in the manifest's buffer, so that the listing below reads straight through.
 struct builder {
-    struct manifest *manifest;
     struct model *model;
     char prefix[96]; // of the module being listed, such as "layers.3."
 };
 
 static void *allocate(struct builder *builder, size_t count, size_t size) {
     void *memory = arena_alloc(&builder->model->arena, count, size);
-    builder->manifest->weights.failed |= !memory;
+    builder->model->manifest.weights.failed |= !memory;
     return memory;
 }
 
@@ -38,7 +37,7 @@ static const char *full_name(struct builder *builder, const char *name, const ch
 static void add(struct builder *builder, struct weight weight) {
     for (int part = 0; part < MATRIX_MAX_PARTS && weight.names[part]; part++)
         weight.names[part] = full_name(builder, weight.names[part], "");
-    buffer_append(&builder->manifest->weights, &weight, sizeof weight);
+    buffer_append(&builder->model->manifest.weights, &weight, sizeof weight);
 }
 
 static void add_matrix(struct builder *builder, const char *name, int64_t rows, int64_t inputs,
@@ -61,7 +60,7 @@ static void add_norm(struct builder *builder, struct norm *norm, const char *nam
                                 {full_name(builder, name, is_bias ? ".bias" : ".weight")},
                                 .floats = is_bias ? &norm->bias : &norm->weight,
                                 .width = width};
-        buffer_append(&builder->manifest->weights, &weight, sizeof weight);
+        buffer_append(&builder->model->manifest.weights, &weight, sizeof weight);
     }
 }
 
@@ -207,8 +206,9 @@ static void add_tower(struct builder *builder) {
     add_merger(builder, &tower->merger, false);
 }
 
-bool manifest_build(struct manifest *manifest, struct model *model, struct error *err) {
-    struct builder builder = {manifest, model, ""};
+bool manifest_build(struct model *model, struct error *err) {
+    const struct manifest *manifest = &model->manifest;
+    struct builder builder = {model, ""};
     if (model->config.has_tower)
         add_tower(&builder);
     add_decoder(&builder);
@@ -226,8 +226,4 @@ bool manifest_build(struct manifest *manifest, struct model *model, struct error
                         weight->names[0], (long long)weight->matrix->shape.inputs, OPS_MAX_INPUTS);
     }
     return true;
-}
-
-void manifest_free(struct manifest *manifest) {
-    buffer_free(&manifest->weights);
 }

@@ -1,7 +1,6 @@
 // Every weight that a config calls for: its tensors' names and shapes, and its place in the model.
 #pragma once
 
-#include "base/buffer.h"
 #include "model/model.h"
 
 enum weight_kind {
@@ -25,13 +24,9 @@ struct weight {
     int64_t rows, width; // of floats and the embedding; rows is 0 for a vector
 };
 
-struct manifest {
-    struct buffer weights; // of struct weight, in the order that they are used
-};
-
-// Also sets the model's shapes and allocates its layers, in its arena, which owns the names too.
-bool manifest_build(struct manifest *manifest, struct model *model, struct error *err);
-void manifest_free(struct manifest *manifest);
+// Fills model->manifest from model->config. It also sets the model's shapes and allocates its layers,
+// in the model's arena, which owns the names too.
+bool manifest_build(struct model *model, struct error *err);
 
 static inline int64_t manifest_count(const struct manifest *manifest) {
     return (int64_t)(manifest->weights.size / sizeof(struct weight));

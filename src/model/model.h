@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/arena.h"
+#include "base/buffer.h"
 #include "base/reporter.h"
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
@@ -42,14 +43,20 @@ struct decoder {
     struct matrix head;
 };
 
+struct manifest {
+    struct buffer weights; // of struct weight (manifest.h), in the order that they are used
+};
+
 struct model {
     struct model_config config;
-    struct backend *backend; // borrowed
+    struct backend *backend; // borrowed; NULL until the weights are packed
     struct decoder decoder;
     struct tower tower;
 
+    struct manifest manifest;
     struct tensor_set *tensors;
-    void *memory; // on the device; holds every packed weight
+    struct weight_sources *sources; // for each of the manifest's weights
+    void *memory;                   // on the device; holds every packed weight
     struct arena arena;
 };
 
@@ -59,7 +66,9 @@ struct model_size {
 
 bool model_measure(const struct model_config *config, const struct ops *ops, struct model_size *size,
                    struct error *err);
-// Loads whole or not at all: a missing, misshapen or unknown tensor is refused before any is packed.
+// Matches the checkpoint to the config, and refuses a missing, misshapen or unknown tensor.
+struct model *model_open(const char *folder, const struct model_config *config, struct error *err);
+// Opens the model and packs its weights.
 struct model *model_load(const char *folder, const struct model_config *config, struct backend *backend,
                          const struct reporter *reporter, struct error *err);
 void model_destroy(struct model *model);

@@ -144,13 +144,14 @@ static bool match_weight(struct matcher *matcher, struct weight_sources *sources
     return sources->tensors[0] != NULL;
 }
 
-bool sources_match(struct weight_sources *sources, const struct manifest *manifest, const struct model *model,
-                   const char *folder, struct error *err) {
+bool sources_match(struct model *model, const char *folder, struct error *err) {
+    const struct manifest *manifest = &model->manifest;
+    model->sources = arena_alloc(&model->arena, manifest_count(manifest), sizeof *model->sources);
     int64_t count = tensor_set_count(model->tensors);
     struct matcher matcher = {model, folder, calloc(count + 1, sizeof(bool)), err};
-    bool ok = matcher.is_used || fail_memory(err);
+    bool ok = (model->sources && matcher.is_used) || fail_memory(err);
     for (int64_t i = 0; ok && i < manifest_count(manifest); i++)
-        ok = match_weight(&matcher, &sources[i], manifest_weight(manifest, i));
+        ok = match_weight(&matcher, &model->sources[i], manifest_weight(manifest, i));
     for (int64_t i = 0; ok && i < count; i++) {
         const struct tensor *tensor = &tensor_set_list(model->tensors)[i];
         if (!matcher.is_used[i] && !is_ignorable(tensor))

@@ -9,7 +9,6 @@ struct weight_sources {
     const struct tensor *tensors[MATRIX_MAX_PARTS]; // that hold `values`
 };
 
-// Fills one entry for each weight. Fails, naming the tensor, unless the checkpoint holds exactly
-// the tensors that the manifest lists, in the right shapes.
-bool sources_match(struct weight_sources *sources, const struct manifest *manifest, const struct model *model,
-                   const char *folder, struct error *err);
+// Fills model->sources. Fails, naming the tensor, unless the checkpoint holds exactly the tensors
+// that the manifest lists, in the right shapes.
+bool sources_match(struct model *model, const char *folder, struct error *err);

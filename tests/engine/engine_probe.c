@@ -74,7 +74,10 @@ static void make_trial(struct trial *trial, struct prompt_media *picture, const 
     trial->prompt = (struct prompt){trial->rows, rows, picture, has_picture, rows};
     trial->spec = (struct engine_request){
         &trial->prompt,
-        {.seed = (uint64_t)below(1000), .temperature = 1, .top_p = 0.95f, .repetition_penalty = 1.1f},
+        .sampling = {.seed = (uint64_t)below(1000),
+                     .temperature = 1,
+                     .top_p = 0.95f,
+                     .repetition_penalty = 1.1f},
         .choices = 1 + below(MAX_CHOICES),
         .max_tokens = below(5) ? below(MAX_TOKENS) : 0,
         .prompt_logprobs = below(4) ? -1 : 0,

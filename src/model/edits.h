@@ -1,0 +1,41 @@
+// What a PEFT adapter changes in a model, matched to the manifest, on the host. Serving packs these
+// edits, and merging writes them into a checkpoint.
+#pragma once
+
+#include "model/sources.h"
+
+enum {
+    LORA_MAX_RANK = 512
+};
+
+// A vector is a source with one row.
+//
+// The weight becomes W + scale * B * A. With DoRA, each of its rows is then brought to the length
+// that `magnitude` gives. The embedding is taken as its transpose: [hidden][vocab_size].
+struct lora {
+    int rank; // 0 for none
+    float scale;
+    struct source a;         // [rank][inputs]
+    struct source b;         // [rows][rank]
+    struct source bias;      // [rows], added times `scale`; its data is NULL for none
+    struct source magnitude; // [rows]; its data is NULL without DoRA
+};
+
+struct weight_edit {
+    const struct weight *weight;   // in the manifest
+    struct weight_sources sources; // the checkpoint's, except where the adapter stores a replacement
+    bool is_replaced;              // some value or bias in `sources` is the adapter's
+    struct lora loras[MATRIX_MAX_PARTS];
+};
+
+struct edits {
+    struct weight_edit *list; // in the manifest's order
+    int64_t count;
+    struct digest digest; // of the adapter's content: equal digests mean equal edits
+    struct adapter_files *files;
+};
+
+// Reads an adapter folder whole, or refuses it and names the tensor or option at fault. It needs the
+// model's config, manifest and sources, and no back end. Call edits_free even when it fails.
+bool edits_read(struct edits *edits, const struct model *model, const char *folder, struct error *err);
+void edits_free(struct edits *edits);

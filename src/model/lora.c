@@ -1,0 +1,55 @@
+#include "model/lora.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum {
+    BLOCK_VALUES = 1 << 20
+};
+
+static float dora_gain(struct backend *backend, float *scratch, const float *values, int64_t inputs,
+                       const struct lora *lora, int64_t row) {
+    if (!lora->magnitude.data)
+        return 1;
+    struct source column = source_transposed(lora->magnitude);
+    float magnitude;
+    backend->ops->load_row(backend, scratch, &column, row, 1);
+    backend->ops->copy(backend, &magnitude, scratch, sizeof magnitude);
+    double squares[4] = {0};
+    for (int64_t i = 0; i < inputs; i++)
+        squares[i % 4] += (double)values[i] * values[i];
+    return magnitude / (float)sqrt(squares[0] + squares[1] + squares[2] + squares[3]);
+}
+
+bool lora_visit_rows(struct backend *backend, const struct source *weight, int64_t rows, int64_t inputs,
+                     const struct lora *lora, lora_row_visitor *visit, void *user, struct error *err) {
+    const struct ops *ops = backend->ops;
+    int64_t block = MIN(ceil_div(BLOCK_VALUES, inputs), rows), rank = lora->rank;
+    struct matrix a = {.shape = {rank, 1, {inputs}, false}}; // transposed, so that B's rows are its inputs
+    a.packed = ops->alloc(backend, ops->matrix_bytes(&a.shape));
+    float *sums = backend_alloc_floats(backend, block * (2 * inputs + rank));
+    float *values = malloc(block * inputs * sizeof *values);
+    bool ok = (a.packed && sums && values) || fail_memory(err);
+    struct source transposed = source_transposed(lora->a);
+    if (ok)
+        ops->pack(backend, &a, &transposed, &(struct source){0});
+    for (int64_t first = 0; ok && first < rows; first += block) {
+        int64_t count = MIN(block, rows - first);
+        float *changes = sums + block * inputs, *b = changes + block * inputs;
+        for (int64_t i = 0; i < count; i++) {
+            ops->load_row(backend, sums + i * inputs, weight, first + i, inputs);
+            ops->load_row(backend, b + i * rank, &lora->b, first + i, rank);
+        }
+        ops->linear(backend, &(struct linear_args){.out = changes, .in = b, .rows = count, .matrix = &a});
+        ops->move(backend, &(struct move_args){sums, changes, .scales = &lora->scale, .rows = 1,
+                                               .width = count * inputs, .add = true});
+        ops->copy(backend, values, sums, count * inputs * (int64_t)sizeof *values);
+        for (int64_t i = 0; i < count; i++)
+            visit(user, first + i, values + i * inputs,
+                  dora_gain(backend, b, values + i * inputs, inputs, lora, first + i));
+    }
+    ops->free(backend, a.packed);
+    ops->free(backend, sums);
+    free(values);
+    return ok;
+}

@@ -1,0 +1,15 @@
+// The arithmetic on whole weights that serving and merging share.
+#pragma once
+
+#include "model/edits.h"
+
+// Gets one row of W + scale * B * A, on the host, and what DoRA multiplies it by: 1 without DoRA.
+typedef void lora_row_visitor(void *user, int64_t row, const float *values, float gain);
+
+// Visits the rows of `weight`, which is [rows][inputs], in order. The product runs on `backend`.
+bool lora_visit_rows(struct backend *backend, const struct source *weight, int64_t rows, int64_t inputs,
+                     const struct lora *lora, lora_row_visitor *visit, void *user, struct error *err);
+
+static inline struct source source_transposed(struct source source) {
+    return (struct source){source.data, source.dtype, source.column_stride, source.row_stride};
+}
