@@ -9,6 +9,7 @@
 enum hub_files {
     HUB_METADATA, // configs, tokenizer and template
     HUB_EVERYTHING,
+    HUB_ADAPTER, // a PEFT adapter: its config and weights
 };
 
 // `revision` is a branch, tag or commit; NULL means "main". Fetches what the cache lacks, and falls back on
