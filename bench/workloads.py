@@ -11,7 +11,7 @@ from support.media import draw_picture
 from support.program import Json
 
 # 15 tokens, which Qwen3-VL's template makes 25.
-QUESTION = "What is in this image? Describe the shapes and the colours that you see."
+QUESTION = "What is in this image? Describe the shapes and colours that you see."
 DECODE_TOKENS = 64
 ROLLOUT_SAMPLES, ROLLOUT_TOKENS = 8, 64
 # Stated in full, since each engine has defaults of its own.

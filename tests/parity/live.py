@@ -54,7 +54,7 @@ def report(name: str, results: dict[str, Result]) -> bool:
     """Print a checkpoint's rows, and return whether it passes."""
 
     def row(case: str, tokens: object, error: float, kl: float, bfloat16_kl: float, verdict: str) -> None:
-        figures = f"{error:.1e}", f"{kl:.2e}", f"{bfloat16_kl:.2e}", f"{kl / bfloat16_kl:.2f}"
+        figures = f"{error:.1e}", f"{kl:.2e}", f"{bfloat16_kl:.2e}", f"{kl / bfloat16_kl:.3f}"
         print(ROW.format(name, case, tokens, *figures, verdict).rstrip(), flush=True)
 
     for case, result in results.items():
