@@ -1,6 +1,7 @@
 qvl_layer(checkpoint
-  SOURCES config.c config_decoder.c config_generation.c config_processor.c config_rope.c config_tower.c
+  SOURCES adapter_config.c adapter_files.c
+          config.c config_decoder.c config_generation.c config_processor.c config_rope.c config_tower.c
           family.c fingerprint.c folder.c hub.c hub_cache.c hub_download.c hub_env.c hub_http.c
           safetensors.c safetensors_header.c settings.c shards.c
   USES base
-  PACKAGES libcurl)
+  PACKAGES libcurl libpcre2-8)

@@ -21,8 +21,9 @@ static bool read_files(const char *folder, struct config_files *files, struct er
     if (files->adapter.root) {
         const char *base = json_string_value(json_member(files->adapter.root, "base_model_name_or_path"));
         return fail(err, ERROR_UNSUPPORTED,
-                    "%s makes this a PEFT adapter for %s, not a whole model: merge it into that model with "
-                    "PEFT's merge_and_unload, or remove the file if the weights beside it are already merged",
+                    "%s makes this a PEFT adapter for %s, not a whole model: give it as an adapter of that "
+                    "model, merge the two with qvl merge, or remove the file if the weights beside it are "
+                    "already merged",
                     files->adapter.path, base ? base : "another model");
     }
     if (!folder_read_json(folder, FOLDER_CONFIG, &files->model, err))

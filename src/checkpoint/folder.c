@@ -41,6 +41,9 @@ const char *name_explain_format(const char *name) {
     if (strncmp(name, "pytorch_model", strlen("pytorch_model")) == 0 && name_ends_with(name, ".bin"))
         return "qvl does not read PyTorch pickles: load the model in transformers and call save_pretrained, "
                "which writes safetensors";
+    if (strcmp(name, "adapter_model.bin") == 0)
+        return "qvl does not read PyTorch pickles: load the adapter in PEFT and call save_pretrained, "
+               "which writes safetensors";
     return NULL;
 }
 

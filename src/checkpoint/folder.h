@@ -7,6 +7,7 @@
 
 #define FOLDER_CONFIG "config.json"
 #define FOLDER_ADAPTER_CONFIG "adapter_config.json"
+#define FOLDER_ADAPTER_WEIGHTS "adapter_model.safetensors"
 #define FOLDER_WEIGHTS "model.safetensors"
 #define FOLDER_INDEX "model.safetensors.index.json"
 #define FOLDER_BLOBS "../../blobs/" // where a hub snapshot's files link to, with one more ../ in a subfolder

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "checkpoint/adapter_config.h"
 #include "checkpoint/config.h"
 #include "checkpoint/hub_download.h"
 #include "checkpoint/shards.h"
@@ -64,6 +65,9 @@ static bool check_cached(const struct job *job, struct buffer *doubts, struct er
     if (!job->has_cached)
         return fail(err, ERROR_NOT_FOUND, "%s has no copy of revision %s", job->source.env.cache,
                     job->revision);
+    if (job->files == HUB_ADAPTER)
+        return require_cached(snapshot, FOLDER_ADAPTER_CONFIG, err) &&
+               require_cached(snapshot, FOLDER_ADAPTER_WEIGHTS, err);
     json_t *listing = hub_cache_listing(cache, snapshot->commit);
     bool has_old_tokenizer =
         hub_snapshot_has(snapshot, "vocab.json") && hub_snapshot_has(snapshot, "merges.txt");
@@ -179,9 +183,22 @@ static bool fetch_weights(const struct job *job, struct error *err) {
     return ok;
 }
 
+static bool fetch_adapter(const struct job *job, struct error *err) {
+    struct adapter_config config = {0};
+    bool ok = require_listed(job, FOLDER_ADAPTER_CONFIG, FOLDER_ADAPTER_CONFIG, err) &&
+              require_listed(job, FOLDER_ADAPTER_WEIGHTS, FOLDER_ADAPTER_WEIGHTS, err) &&
+              fetch_if_listed(job, FOLDER_ADAPTER_CONFIG, err) &&
+              adapter_config_read(&config, job->latest.folder, err) &&
+              fetch_if_listed(job, FOLDER_ADAPTER_WEIGHTS, err);
+    adapter_config_free(&config);
+    return ok;
+}
+
 // The configs come first, so that a model that qvl cannot run costs kilobytes. The files that
 // check_cached insists on come last, so that an interrupted download never passes for a whole one.
 static bool fetch_files(const struct job *job, struct error *err) {
+    if (job->files == HUB_ADAPTER)
+        return fetch_adapter(job, err);
     struct model_config config;
     bool ok = require_listed(job, FOLDER_CONFIG, FOLDER_ADAPTER_CONFIG, err);
     for (int i = 0; ok && i < folder_config_count; i++)
@@ -267,7 +284,8 @@ bool hub_resolve(const char *model, const char *revision, enum hub_files files,
     if (file_exists(model))
         return fail(err, ERROR_INVALID, "%s is a file; %s", model,
                     name_explain_format(model) ? name_explain_format(model)
-                                               : "give the folder that holds the model's config.json");
+                    : files == HUB_ADAPTER ? "give the folder that holds the adapter's " FOLDER_ADAPTER_CONFIG
+                                           : "give the folder that holds the model's config.json");
     if (!is_model_id(model))
         return fail(err, ERROR_NOT_FOUND,
                     "there is no folder %s, and that is no Hugging Face id of the form OWNER/NAME", model);

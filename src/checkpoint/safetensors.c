@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/buffer.h"
+#include "base/file.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/safetensors_header.h"
 #include "checkpoint/shards.h"
@@ -36,7 +36,7 @@ static bool map_descriptor(int file, struct mapping *mapping, struct error *err)
     struct stat info;
     if (fstat(file, &info) != 0)
         return fail_errno(err, "cannot read its size");
-    if (info.st_size < SAFETENSORS_LENGTH_BYTES)
+    if (info.st_size == 0) // which mmap refuses
         return fail_truncated(info.st_size, SAFETENSORS_LENGTH_BYTES, err);
     mapping->size = info.st_size;
     mapping->bytes = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, file, 0);
@@ -62,6 +62,8 @@ static bool map_file(struct tensor_set *set, const char *path, struct error *err
 
 static bool add_tensors(struct tensor_set *set, const struct mapping *mapping, const char *path,
                         struct error *err) {
+    if (mapping->size < SAFETENSORS_LENGTH_BYTES)
+        return fail_truncated(mapping->size, SAFETENSORS_LENGTH_BYTES, err);
     int64_t json_bytes;
     if (!safetensors_parse_length(mapping->bytes, &json_bytes, err))
         return false;
@@ -162,10 +164,10 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(((const struct tensor *)a)->name, ((const struct tensor *)b)->name);
 }
 
-static bool sort_tensors(struct tensor_set *set, const char *folder, struct error *err) {
+static bool sort_tensors(struct tensor_set *set, const char *path, struct error *err) {
     int64_t count = tensor_set_count(set);
     if (count == 0)
-        return fail(err, ERROR_INVALID, "%s/%s holds no tensors", folder, FOLDER_WEIGHTS);
+        return fail(err, ERROR_INVALID, "%s holds no tensors", path);
     qsort(set->tensors.data, (size_t)count, sizeof(struct tensor), compare_names);
     const struct tensor *tensors = tensor_set_list(set);
     for (const struct tensor *b = tensors + 1, *a = tensors; b < tensors + count; a++, b++)
@@ -177,7 +179,33 @@ static bool sort_tensors(struct tensor_set *set, const char *folder, struct erro
 
 struct tensor_set *tensor_set_open(const char *folder, struct error *err) {
     struct tensor_set *set = calloc(1, sizeof *set);
-    if (set ? add_folder(set, folder, err) && sort_tensors(set, folder, err) : fail_memory(err))
+    char single[PATH_MAX]; // an index lists at least one tensor, so only this file can be empty
+    if (set ? add_folder(set, folder, err) && path_format(single, err, "%s/%s", folder, FOLDER_WEIGHTS) &&
+                  sort_tensors(set, single, err)
+            : fail_memory(err))
+        return set;
+    tensor_set_close(set);
+    return NULL;
+}
+
+static bool add_bytes(struct tensor_set *set, const struct mapping *bytes, const char *path,
+                      tensor_namer *namer, struct error *err) {
+    if (!add_tensors(set, bytes, path, err))
+        return fail_within(err, "%s", path);
+    struct tensor *tensors = (struct tensor *)set->tensors.data;
+    for (int64_t i = 0; i < tensor_set_count(set); i++) {
+        tensors[i].name = namer(&set->arena, tensors[i].stored_name);
+        if (!tensors[i].name)
+            return fail_memory(err);
+    }
+    return true;
+}
+
+struct tensor_set *tensor_set_parse(const void *bytes, int64_t size, const char *path, tensor_namer *namer,
+                                    struct error *err) {
+    struct tensor_set *set = calloc(1, sizeof *set);
+    struct mapping borrowed = {(uint8_t *)bytes, size, NULL};
+    if (set ? add_bytes(set, &borrowed, path, namer, err) && sort_tensors(set, path, err) : fail_memory(err))
         return set;
     tensor_set_close(set);
     return NULL;

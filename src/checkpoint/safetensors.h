@@ -1,6 +1,7 @@
 // A checkpoint's tensors, mapped from one safetensors file or from shards with an index.
 #pragma once
 
+#include "base/arena.h"
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/hash.h"
@@ -26,13 +27,18 @@ struct tensor_set;
 
 // Checks every header against its file's size, and the shards against their index.
 struct tensor_set *tensor_set_open(const char *folder, struct error *err);
+// Gives a tensor's `name`, from the arena; NULL when out of memory.
+typedef const char *tensor_namer(struct arena *arena, const char *stored_name);
+// The same for one file in memory, which the set borrows.
+struct tensor_set *tensor_set_parse(const void *bytes, int64_t size, const char *path, tensor_namer *namer,
+                                    struct error *err);
 void tensor_set_close(struct tensor_set *set);
 
 int64_t tensor_set_count(const struct tensor_set *set);
 const struct tensor *tensor_set_list(const struct tensor_set *set); // an array, sorted by name
 const struct tensor *tensor_set_find(const struct tensor_set *set, const char *name); // into it, or NULL
 
-// Drops the tensor's pages from this process's resident memory. They return when read again.
+// Drops a mapped tensor's pages from this process's resident memory. They return when read again.
 void tensor_release_pages(const struct tensor *tensor);
 
 // Identifies a checkpoint folder (weights, configs, tokenizer, template) without reading the weights:

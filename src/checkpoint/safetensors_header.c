@@ -38,7 +38,7 @@ bool safetensors_parse_length(const uint8_t bytes[SAFETENSORS_LENGTH_BYTES], int
 }
 
 // Every naming puts some run of these before the same names.
-static const char *canonical_name(const char *name) {
+const char *safetensors_canonical_name(const char *name) {
     static const char *const wrappers[] = {"model.", "language_model."};
     for (size_t i = 0; i < COUNT_OF(wrappers);) {
         size_t length = strlen(wrappers[i]);
@@ -112,7 +112,7 @@ static bool parse_entries(json_t *root, struct arena *arena, struct safetensors_
         entry->tensor.stored_name = arena_copy_string(arena, name, strlen(name));
         if (!entry->tensor.stored_name)
             return fail_memory(err);
-        entry->tensor.name = canonical_name(entry->tensor.stored_name);
+        entry->tensor.name = safetensors_canonical_name(entry->tensor.stored_name);
         if (!parse_entry(fields, entry, err))
             return fail_within(err, "tensor %s", name);
     }

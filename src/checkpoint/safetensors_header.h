@@ -21,6 +21,9 @@ struct safetensors_header {
     int64_t data_bytes;
 };
 
+// The end of a stored name that is the same under every naming.
+const char *safetensors_canonical_name(const char *name);
+
 bool safetensors_parse_length(const uint8_t bytes[SAFETENSORS_LENGTH_BYTES], int64_t *json_bytes,
                               struct error *err);
 // The entries and their strings live in `arena`.

@@ -1,3 +1,4 @@
 qvl_layer(model
-  SOURCES decoder.c experts.c load.c lora.c manifest.c patches.c rope.c sources.c tower.c
+  SOURCES decoder.c edits.c experts.c load.c lora.c manifest.c patches.c rope.c sources.c tower.c
+          values.c
   USES ops checkpoint)

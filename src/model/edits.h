@@ -22,9 +22,10 @@ struct lora {
 };
 
 struct weight_edit {
-    const struct weight *weight;   // in the manifest
-    struct weight_sources sources; // the checkpoint's, except where the adapter stores a replacement
-    bool is_replaced;              // some value or bias in `sources` is the adapter's
+    const struct weight *weight; // in the manifest
+    // The checkpoint's, except where the adapter stores a replacement. `tensors` are always the checkpoint's.
+    struct weight_sources sources;
+    bool is_replaced; // some value or bias in `sources` is the adapter's
     struct lora loras[MATRIX_MAX_PARTS];
 };
 
@@ -34,6 +35,17 @@ struct edits {
     struct digest digest; // of the adapter's content: equal digests mean equal edits
     struct adapter_files *files;
 };
+
+struct extent {
+    int64_t rows, width;
+};
+
+// Of the values of one part of a weight, as their source holds them.
+static inline struct extent weight_extent(const struct weight *weight, int part) {
+    if (weight->kind == WEIGHT_MATRIX)
+        return (struct extent){weight->matrix->shape.part_rows[part], weight->matrix->shape.inputs};
+    return (struct extent){MAX(weight->rows, 1), weight->width};
+}
 
 // Reads an adapter folder whole, or refuses it and names the tensor or option at fault. It needs the
 // model's config, manifest and sources, and no back end. Call edits_free even when it fails.

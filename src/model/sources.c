@@ -5,20 +5,14 @@
 #include <string.h>
 
 enum {
-    NAME_BYTES = 160,
     SHAPE_TEXT_BYTES = 24 * TENSOR_MAX_RANK
 };
 
 struct matcher {
     const struct model *model;
-    const char *folder;
-    bool *is_used; // for each of the checkpoint's tensors
+    struct tensor_claims *claims;
+    const char *folder; // of a checkpoint, which must hold every tensor; NULL for replacements
     struct error *err;
-};
-
-struct shape {
-    int rank;
-    int64_t sizes[TENSOR_MAX_RANK];
 };
 
 static const char *shape_text(char text[SHAPE_TEXT_BYTES], int rank, const int64_t *sizes) {
@@ -35,17 +29,41 @@ static bool has_shape(const struct tensor *tensor, struct shape shape) {
            memcmp(tensor->shape, shape.sizes, shape.rank * sizeof shape.sizes[0]) == 0;
 }
 
-static const struct tensor *find(const struct matcher *matcher, const char *name, const char *suffix) {
-    char full[NAME_BYTES];
+const struct tensor *claims_find(const struct tensor_claims *claims, const char *name, const char *suffix) {
+    char full[SOURCES_NAME_BYTES];
     snprintf(full, sizeof full, "%s%s", name, suffix);
-    const struct tensor_set *tensors = matcher->model->tensors;
-    const struct tensor *tensor = tensor_set_find(tensors, full);
+    return tensor_set_find(claims->tensors, full);
+}
+
+bool claims_take(struct tensor_claims *claims, struct source *source, const struct tensor *tensor,
+                 struct shape shape, struct error *err) {
+    char found[SHAPE_TEXT_BYTES], wanted[SHAPE_TEXT_BYTES];
+    if (tensor->dtype == DTYPE_OTHER)
+        return fail(err, ERROR_UNSUPPORTED, "%s: the tensor %s is %s; qvl reads BF16, F16 and F32",
+                    tensor->path, tensor->stored_name, tensor->dtype_name);
+    if (!has_shape(tensor, shape))
+        return fail(err, ERROR_INVALID, "%s: the tensor %s has shape [%s], but %s calls for [%s]",
+                    tensor->path, tensor->stored_name, shape_text(found, tensor->rank, tensor->shape),
+                    claims->authority, shape_text(wanted, shape.rank, shape.sizes));
+    claims->is_taken[tensor - tensor_set_list(claims->tensors)] = true;
+    int64_t elements = tensor->bytes / dtype_bytes(tensor->dtype);
+    *source = (struct source){tensor->data, tensor->dtype, elements / shape.sizes[0], 1};
+    return true;
+}
+
+struct shape sources_convolution_shape(const struct model *model, int64_t rows) {
+    const struct tower_config *tower = &model->config.tower;
+    return (struct shape){5, {rows, 3, tower->temporal_patch, tower->patch, tower->patch}};
+}
+
+static const struct tensor *find(const struct matcher *matcher, const char *name, const char *suffix) {
+    const struct tensor *tensor = claims_find(matcher->claims, name, suffix);
     // A tied pair is stored once, under either name. When both are stored, each is used as it is.
-    if (!tensor && matcher->model->config.decoder.tied_head) {
-        if (strcmp(full, "lm_head.weight") == 0)
-            return tensor_set_find(tensors, "embed_tokens.weight");
-        if (strcmp(full, "embed_tokens.weight") == 0)
-            return tensor_set_find(tensors, "lm_head.weight");
+    if (!tensor && matcher->folder && matcher->model->config.decoder.tied_head) {
+        if (strcmp(name, "lm_head") == 0)
+            return claims_find(matcher->claims, "embed_tokens", ".weight");
+        if (strcmp(name, "embed_tokens.weight") == 0)
+            return claims_find(matcher->claims, "lm_head", ".weight");
     }
     return tensor;
 }
@@ -54,29 +72,16 @@ static bool is_ignorable(const struct tensor *tensor) {
     return strstr(tensor->name, ".inv_freq") != NULL; // old saves hold RoPE's table, which the config defines
 }
 
-static const struct tensor *take(struct matcher *matcher, struct source *source, const char *name,
-                                 const char *suffix, struct shape shape) {
+// An absent replacement leaves `source` and `*holder` as they are.
+static bool take(struct matcher *matcher, struct source *source, const struct tensor **holder,
+                 const char *name, const char *suffix, struct shape shape) {
     const struct tensor *tensor = find(matcher, name, suffix);
-    char found[SHAPE_TEXT_BYTES], wanted[SHAPE_TEXT_BYTES];
-    if (!tensor) {
-        error_set(matcher->err, ERROR_INVALID,
-                  "%s: the weights lack the tensor %s%s, which config.json calls for", matcher->folder, name,
-                  suffix);
-    } else if (tensor->dtype == DTYPE_OTHER) {
-        error_set(matcher->err, ERROR_UNSUPPORTED, "%s: the tensor %s is %s; qvl reads BF16, F16 and F32",
-                  tensor->path, tensor->stored_name, tensor->dtype_name);
-    } else if (!has_shape(tensor, shape)) {
-        error_set(matcher->err, ERROR_INVALID,
-                  "%s: the tensor %s has shape [%s], but config.json calls for [%s]", tensor->path,
-                  tensor->stored_name, shape_text(found, tensor->rank, tensor->shape),
-                  shape_text(wanted, shape.rank, shape.sizes));
-    } else {
-        matcher->is_used[tensor - tensor_set_list(matcher->model->tensors)] = true;
-        int64_t elements = tensor->bytes / dtype_bytes(tensor->dtype);
-        *source = (struct source){tensor->data, tensor->dtype, elements / shape.sizes[0], 1};
-        return tensor;
-    }
-    return NULL;
+    if (!tensor)
+        return !matcher->folder || fail(matcher->err, ERROR_INVALID,
+                                        "%s: the weights lack the tensor %s%s, which config.json calls for",
+                                        matcher->folder, name, suffix);
+    *holder = tensor;
+    return claims_take(matcher->claims, source, tensor, shape, matcher->err);
 }
 
 // Fused experts are [experts][outputs][inputs], or have the last two swapped. One tensor can be
@@ -98,8 +103,10 @@ static bool match_fused_expert(struct matcher *matcher, struct weight_sources *s
     struct shape shape = {
         3, {experts, is_transposed ? matrix->inputs : rows, is_transposed ? rows : matrix->inputs}};
     struct source all;
-    const struct tensor *tensor =
-        take(matcher, &all, weight->experts_module, matrix->gated ? ".gate_up_proj" : ".down_proj", shape);
+    const struct tensor *tensor = NULL;
+    if (!take(matcher, &all, &tensor, weight->experts_module, matrix->gated ? ".gate_up_proj" : ".down_proj",
+              shape))
+        return false;
     for (int part = 0; tensor && part < matrix->parts; part++) {
         struct source *source = &sources->values[part];
         *source =
@@ -108,7 +115,7 @@ static bool match_fused_expert(struct matcher *matcher, struct weight_sources *s
         source->data = (const char *)all.data + first * dtype_bytes(all.dtype);
         sources->tensors[part] = tensor;
     }
-    return tensor != NULL;
+    return true;
 }
 
 static bool match_matrix(struct matcher *matcher, struct weight_sources *sources,
@@ -118,17 +125,15 @@ static bool match_matrix(struct matcher *matcher, struct weight_sources *sources
         return match_fused_expert(matcher, sources, weight);
 
     const struct matrix_shape *matrix = &weight->matrix->shape;
-    const struct tower_config *tower = &matcher->model->config.tower;
     for (int part = 0; part < matrix->parts; part++) {
         int64_t rows = matrix->part_rows[part];
-        struct shape shape = {2, {rows, matrix->inputs}};
-        if (weight->is_convolution)
-            shape = (struct shape){5, {rows, 3, tower->temporal_patch, tower->patch, tower->patch}};
-        sources->tensors[part] = take(matcher, &sources->values[part], weight->names[part], ".weight", shape);
-        if (!sources->tensors[part])
-            return false;
-        if (weight->has_bias &&
-            !take(matcher, &sources->biases[part], weight->names[part], ".bias", (struct shape){1, {rows}}))
+        struct shape shape = weight->is_convolution ? sources_convolution_shape(matcher->model, rows)
+                                                    : (struct shape){2, {rows, matrix->inputs}};
+        const char *name = weight->names[part];
+        const struct tensor *bias;
+        if (!take(matcher, &sources->values[part], &sources->tensors[part], name, ".weight", shape) ||
+            (weight->has_bias &&
+             !take(matcher, &sources->biases[part], &bias, name, ".bias", (struct shape){1, {rows}})))
             return false;
     }
     return true;
@@ -140,25 +145,30 @@ static bool match_weight(struct matcher *matcher, struct weight_sources *sources
         return match_matrix(matcher, sources, weight);
     struct shape shape =
         weight->rows ? (struct shape){2, {weight->rows, weight->width}} : (struct shape){1, {weight->width}};
-    sources->tensors[0] = take(matcher, &sources->values[0], weight->names[0], "", shape);
-    return sources->tensors[0] != NULL;
+    return take(matcher, &sources->values[0], &sources->tensors[0], weight->names[0], "", shape);
+}
+
+bool sources_replace(const struct model *model, struct tensor_claims *claims, struct weight_sources *sources,
+                     const struct weight *weight, struct error *err) {
+    return match_weight(&(struct matcher){model, claims, NULL, err}, sources, weight);
 }
 
 bool sources_match(struct model *model, const char *folder, struct error *err) {
     const struct manifest *manifest = &model->manifest;
     model->sources = arena_alloc(&model->arena, manifest_count(manifest), sizeof *model->sources);
     int64_t count = tensor_set_count(model->tensors);
-    struct matcher matcher = {model, folder, calloc(count + 1, sizeof(bool)), err};
-    bool ok = (model->sources && matcher.is_used) || fail_memory(err);
+    struct tensor_claims claims = {model->tensors, calloc(count + 1, sizeof(bool)), "config.json"};
+    struct matcher matcher = {model, &claims, folder, err};
+    bool ok = (model->sources && claims.is_taken) || fail_memory(err);
     for (int64_t i = 0; ok && i < manifest_count(manifest); i++)
         ok = match_weight(&matcher, &model->sources[i], manifest_weight(manifest, i));
     for (int64_t i = 0; ok && i < count; i++) {
         const struct tensor *tensor = &tensor_set_list(model->tensors)[i];
-        if (!matcher.is_used[i] && !is_ignorable(tensor))
+        if (!claims.is_taken[i] && !is_ignorable(tensor))
             ok = fail(err, ERROR_INVALID,
                       "%s: the tensor %s has no place in the %s model that config.json describes",
                       tensor->path, tensor->stored_name, model->config.family);
     }
-    free(matcher.is_used);
+    free(claims.is_taken);
     return ok;
 }

@@ -1,0 +1,111 @@
+#include "checkpoint/adapter_files.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "checkpoint/safetensors_header.h"
+
+static const char PEFT_PREFIX[] = "base_model.model.", LORA_MARK[] = ".lora_";
+
+static const char *without_prefix(const char *name) {
+    return strncmp(name, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0 ? name + strlen(PEFT_PREFIX) : name;
+}
+
+// Takes a dotted segment, such as ".base_layer", out of the middle of a name.
+static bool remove_segment(char *name, const char *segment) {
+    char *found = strstr(name, segment);
+    const char *rest = found ? found + strlen(segment) : "";
+    if (*rest != '.')
+        return false;
+    memmove(found, rest, strlen(rest) + 1);
+    return true;
+}
+
+static const char *rename_tensor(struct arena *arena, const char *stored_name) {
+    const char *plain = safetensors_canonical_name(without_prefix(stored_name));
+    char *name = arena_copy_string(arena, plain, strlen(plain));
+    while (name && !strstr(name, LORA_MARK) && remove_segment(name, ADAPTER_BASE_LAYER))
+        continue;
+    return name;
+}
+
+const char *adapter_tensor_module(const struct tensor *tensor, int *length) {
+    const char *path = without_prefix(tensor->stored_name), *end = strstr(path, ADAPTER_BASE_LAYER);
+    *length = (int)((end ? end : strstr(path, LORA_MARK)) - path);
+    return path;
+}
+
+bool adapter_tensor_is_spare(const struct adapter_files *files, const struct tensor *tensor) {
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s", tensor->name);
+    bool is_wrapped = remove_segment(name, ".original_module") ||
+                      remove_segment(name, ".modules_to_save.default") ||
+                      remove_segment(name, ".modules_to_save");
+    return is_wrapped && tensor_set_find(files->tensors, name);
+}
+
+// NaN and infinity have every exponent bit set, and those bits are in an element's last two bytes.
+static bool is_finite(const struct tensor *tensor) {
+    uint16_t exponent = tensor->dtype == DTYPE_F16 ? 0x7C00 : 0x7F80;
+    int64_t step = dtype_bytes(tensor->dtype);
+    bool any_full = false;
+    for (int64_t at = step - 2; at < tensor->bytes; at += step) {
+        uint16_t bits;
+        memcpy(&bits, (const char *)tensor->data + at, sizeof bits);
+        any_full |= (bits & exponent) == exponent;
+    }
+    return !any_full;
+}
+
+static bool check_values(const struct tensor_set *tensors, struct error *err) {
+    for (int64_t i = 0; i < tensor_set_count(tensors); i++) {
+        const struct tensor *tensor = &tensor_set_list(tensors)[i];
+        if (tensor->dtype != DTYPE_OTHER && !is_finite(tensor))
+            return fail(err, ERROR_INVALID,
+                        "%s: the tensor %s holds NaN or infinity; did its training diverge?", tensor->path,
+                        tensor->stored_name);
+    }
+    return true;
+}
+
+static bool compute_digest(struct adapter_files *files, struct error *err) {
+    char *config = json_dumps(files->config.file.root, JSON_COMPACT);
+    bool ok = config ? digest_compute(&files->digest, config, strlen(config) + 1, files->bytes.data,
+                                      files->bytes.size, err)
+                     : fail_memory(err);
+    free(config);
+    return ok;
+}
+
+static bool read_folder(struct adapter_files *files, const char *folder, struct error *err) {
+    if (!adapter_config_read(&files->config, folder, err))
+        return false;
+    if (!folder_has(folder, FOLDER_ADAPTER_WEIGHTS))
+        return folder_fail_missing(folder, FOLDER_ADAPTER_WEIGHTS, err);
+    char path[PATH_MAX];
+    if (!folder_locate(folder, FOLDER_ADAPTER_WEIGHTS, path, err) ||
+        !file_read(path, ADAPTER_MAX_BYTES, &files->bytes, err))
+        return false;
+    files->tensors =
+        tensor_set_parse(files->bytes.data, (int64_t)files->bytes.size, path, rename_tensor, err);
+    return files->tensors && check_values(files->tensors, err) && compute_digest(files, err);
+}
+
+struct adapter_files *adapter_files_read(const char *folder, struct error *err) {
+    struct adapter_files *files = calloc(1, sizeof *files);
+    if (files ? read_folder(files, folder, err) : fail_memory(err))
+        return files;
+    adapter_files_destroy(files);
+    return NULL;
+}
+
+void adapter_files_destroy(struct adapter_files *files) {
+    if (!files)
+        return;
+    adapter_config_free(&files->config);
+    tensor_set_close(files->tensors);
+    buffer_free(&files->bytes);
+    free(files);
+}
