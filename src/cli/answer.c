@@ -61,7 +61,7 @@ static void print_summary(const struct answer *answer, json_t *reply) {
                 &completion, "prompt_tokens_details", "cached_tokens", &cached);
     const char *finish = json_string_value(json_object_get(first_choice(reply), "finish_reason"));
     if (finish && strcmp(finish, "length") == 0)
-        console_say("the reply was cut after %lld tokens, at --max-tokens or --max-model-len", completion);
+        console_say("the reply was cut short by --max-tokens or --max-model-len");
 
     char cache_note[48] = "", speed[48] = "";
     double decoding = console_clock_seconds() - answer->first_token_time;

@@ -46,6 +46,8 @@ static bool answer_all(const struct call *call, struct jobs *jobs, struct result
     double started = console_clock_seconds();
     bool ok = fingerprint ? results_begin(results, fingerprint) && window_run(engine, jobs, results, &tally)
                           : console_fail_with(&err);
+    if (ok && results->written == 0)
+        ok = console_fail("%s holds no requests", jobs->records.name);
     if (ok)
         print_tally(&tally, console_clock_seconds() - started);
     qvl_free(fingerprint);

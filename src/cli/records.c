@@ -14,13 +14,20 @@ enum {
 
 static const char BYTE_ORDER_MARK[3] = {'\xEF', '\xBB', '\xBF'};
 
+static bool ends_line(char c) {
+    return c == '\n' || c == '\r';
+}
+
 static bool is_blank(char c) {
-    return c == ' ' || c == '\t' || c == '\r' || c == '\n';
+    return c == ' ' || c == '\t' || ends_line(c);
 }
 
 static void consume(struct records *records, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        records->newlines += records->data[records->start + i] == '\n';
+    for (size_t i = 0; i < count; i++) {
+        char c = records->data[records->start + i];
+        records->newlines += c == '\r' || (c == '\n' && !records->after_return);
+        records->after_return = c == '\r';
+    }
     records->start += count;
     records->offset += (int64_t)count;
     records->scanned = records->start;
@@ -70,16 +77,16 @@ static bool skip_to_record(struct records *records) {
 // Each of these moves `scanned` to the record's end and is true, or to the end of the data.
 
 static bool scan_line(struct records *records) {
-    const char *newline = memchr(records->data + records->scanned, '\n', records->size - records->scanned);
-    records->scanned = newline ? (size_t)(newline - records->data) : records->size;
-    return newline != NULL;
+    while (records->scanned < records->size && !ends_line(records->data[records->scanned]))
+        records->scanned++;
+    return records->scanned < records->size;
 }
 
 static bool scan_value(struct records *records) {
     for (; records->scanned < records->size; records->scanned++) {
         char c = records->data[records->scanned];
         if (records->in_string) {
-            records->in_string = c != '\n' && (c != '"' || records->escaped);
+            records->in_string = !ends_line(c) && (c != '"' || records->escaped);
             records->escaped = c == '\\' && !records->escaped;
         } else if (c == '"') {
             records->in_string = true;

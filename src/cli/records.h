@@ -25,6 +25,7 @@ struct records {
     char *data;
     size_t start, scanned, size, capacity; // start <= scanned <= size; the next record is at `start`
     int64_t newlines, offset;              // before `start`, in the whole stream
+    bool after_return;                     // the byte before `start` is a CR, so an LF here ends no new line
     bool ended;
     enum record_layout layout;
     int64_t depth; // at `scanned`, as are the next two

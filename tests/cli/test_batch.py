@@ -47,6 +47,7 @@ def test_files_as_people_save_them_give_the_same_replies(qvl, model, tmp_path):
         clean,
         "\ufeff" + clean.replace("\n", "\r\n"),
         "\n  \n" + clean.replace("\n", "\n\n").rstrip(),
+        clean.replace("\n", "\r"),
         json.dumps(requests),
         "\ufeff" + json.dumps(requests, indent=2, ensure_ascii=False).replace("\n", "\r\n"),
         "".join(json.dumps(request, indent=2) + "\n" for request in requests),
@@ -84,7 +85,7 @@ def test_a_bad_line_fails_in_its_place_and_names_its_cause(qvl, model, tmp_path)
         ({"body": ask(), "temperature": 0}, "temperature"),
         (ask(), None),
     ]
-    text = b"\n\n".join(line if isinstance(line, bytes) else json.dumps(line).encode() for line, _ in lines)
+    text = b"\r\n\n".join(line if isinstance(line, bytes) else json.dumps(line).encode() for line, _ in lines)
     (tmp_path / "in.jsonl").write_bytes(text)
     done = qvl("batch", "-m", model, tmp_path / "in.jsonl", status=1)
 
@@ -99,7 +100,8 @@ def test_a_bad_line_fails_in_its_place_and_names_its_cause(qvl, model, tmp_path)
     assert "2 answered, 10 failed" in done.stderr
 
 
-def test_an_array_that_is_cut_short_is_an_error(qvl, model):
+def test_input_that_is_empty_or_cut_short_is_an_error(qvl, model):
+    assert "holds no requests" in qvl("batch", "-m", model, "-", stdin="\n", status=1).stderr
     text = json.dumps([ask(), ask()])
     *good, last = parse_lines(qvl("batch", "-m", model, "-", stdin=text[:-1], status=1).stdout)
     assert len(good) == 2

@@ -46,7 +46,7 @@ def test_the_answer_is_batchs_and_alone_on_stdout(qvl, model, tmp_path):
     assert done.stdout.splitlines() == reply["choices"][0]["message"]["content"].splitlines()
     assert prompt_tokens(done.stderr) == reply["usage"]["prompt_tokens"]
     assert reply["media"][0]["frames"] == 4
-    assert "the reply was cut after 8 tokens" in done.stderr
+    assert "the reply was cut short" in done.stderr
     assert "\033" not in done.stderr
 
 
