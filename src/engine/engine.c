@@ -19,12 +19,40 @@ struct engine {
     pthread_t thread;
     bool is_running;
 
+    // Adapters are packed on a back end of their own, so that requests keep running meanwhile.
+    struct backend *loader;
+    pthread_mutex_t loader_lock;
+
     pthread_mutex_t lock; // guards what follows; listeners are called without it
     pthread_cond_t changed;
     struct request_list requests; // all that have not ended, in order of arrival
     int64_t last_id, last_queued_id;
     bool is_stopping;
+    struct engine_stats stats;
 };
+
+static void publish_stats(struct engine *engine) {
+    const struct scheduler *scheduler = &engine->stepper.scheduler;
+    struct engine_stats *stats = &engine->stats;
+    pthread_mutex_lock(&engine->lock);
+    stats->running = stats->waiting = 0;
+    for (struct request *request = TAILQ_FIRST(&engine->requests); request;
+         request = TAILQ_NEXT(request, link)) {
+        bool has_pages = false;
+        for (int choice = 0; choice < request->spec.choices; choice++)
+            has_pages |= request->sequences[choice].page_count > 0;
+        stats->running += has_pages;
+        stats->waiting += !has_pages && !request_has_ended(request);
+    }
+    stats->kv_tokens_held =
+        engine->plan.kv_tokens - (int64_t)kv_pool_available(scheduler->pages) * PAGE_TOKENS;
+    stats->prefix_queries = scheduler->prefix_queries;
+    stats->prefix_hits = scheduler->prefix_hits;
+    stats->preemptions = scheduler->preemptions;
+    stats->media_queries = scheduler->images.queries;
+    stats->media_encoded = scheduler->images.encoded;
+    pthread_mutex_unlock(&engine->lock);
+}
 
 // Queues the new requests and moves those that are over to `ended`. Returns false when it is time to stop.
 static bool exchange_requests(struct engine *engine, struct request_list *ended) {
@@ -48,23 +76,20 @@ static bool exchange_requests(struct engine *engine, struct request_list *ended)
     return !is_stopping;
 }
 
-static void end_request(struct engine *engine, struct request *request) {
-    for (int choice = 0; choice < request->spec.choices; choice++)
-        scheduler_remove(&engine->stepper.scheduler, &request->sequences[choice]);
-    const struct engine_listener *listener = &request->spec.listener;
-    listener->ended(listener->user, request->failure.kind == ERROR_NONE ? NULL : &request->failure,
-                    request->cached_tokens);
-    request_destroy(request);
-}
-
 static void *run(void *argument) {
     struct engine *engine = argument;
     for (bool goes_on = true; goes_on;) {
         struct request_list ended = TAILQ_HEAD_INITIALIZER(ended);
         goes_on = exchange_requests(engine, &ended);
+        for (struct request *request = TAILQ_FIRST(&ended); request; request = TAILQ_NEXT(request, link))
+            for (int choice = 0; choice < request->spec.choices; choice++)
+                scheduler_remove(&engine->stepper.scheduler, &request->sequences[choice]);
+        publish_stats(engine); // first, so that whoever has a reply finds it counted
         for (struct request *request = TAILQ_FIRST(&ended), *next; request; request = next) {
             next = TAILQ_NEXT(request, link);
-            end_request(engine, request);
+            const struct error *failure = request->failure.kind == ERROR_NONE ? NULL : &request->failure;
+            request->spec.listener.ended(request->spec.listener.user, failure, request->cached_tokens);
+            request_destroy(request);
         }
         stepper_run(&engine->stepper);
     }
@@ -78,6 +103,8 @@ static bool start(struct engine *engine, const char *folder, const struct model_
         return false;
     engine->backend = cpu_create(plan_find_ops(options, err), engine->plan.threads, err);
     if (engine->backend)
+        engine->loader = cpu_create(engine->backend->ops, 1, err);
+    if (engine->loader)
         engine->model = model_load(folder, config, engine->backend, reporter, err);
     if (!engine->model || !stepper_init(&engine->stepper, engine->model, &engine->plan, options, err))
         return false;
@@ -94,6 +121,7 @@ struct engine *engine_create(const char *folder, const struct model_config *conf
         (void)fail_memory(err);
         return NULL;
     }
+    pthread_mutex_init(&engine->loader_lock, NULL);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     TAILQ_INIT(&engine->requests);
@@ -116,7 +144,9 @@ void engine_destroy(struct engine *engine) {
     }
     stepper_free(&engine->stepper);
     model_destroy(engine->model);
+    backend_destroy(engine->loader);
     backend_destroy(engine->backend);
+    pthread_mutex_destroy(&engine->loader_lock);
     pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
@@ -126,6 +156,32 @@ const struct engine_plan *engine_plan(const struct engine *engine) {
     return &engine->plan;
 }
 
+struct engine_stats engine_stats(struct engine *engine) {
+    pthread_mutex_lock(&engine->lock);
+    struct engine_stats stats = engine->stats;
+    pthread_mutex_unlock(&engine->lock);
+    return stats;
+}
+
+struct adapter *engine_load_adapter(struct engine *engine, const char *folder, struct error *err) {
+    pthread_mutex_lock(&engine->loader_lock);
+    struct adapter *adapter = adapter_load(engine->model, engine->loader, folder, err);
+    pthread_mutex_unlock(&engine->loader_lock);
+    return adapter;
+}
+
+void engine_hold_adapter(struct adapter *adapter) {
+    adapter_hold(adapter);
+}
+
+void engine_release_adapter(struct adapter *adapter) {
+    adapter_release(adapter);
+}
+
+const struct digest *engine_adapter_digest(const struct adapter *adapter) {
+    return &adapter->digest;
+}
+
 int64_t engine_submit(struct engine *engine, const struct engine_request *request, struct error *err) {
     struct request *queued = request_create(request, &engine->model->config, engine->plan.max_model_len, err);
     if (!queued)
@@ -133,6 +189,7 @@ int64_t engine_submit(struct engine *engine, const struct engine_request *reques
     pthread_mutex_lock(&engine->lock);
     int64_t id = queued->id = ++engine->last_id;
     TAILQ_INSERT_TAIL(&engine->requests, queued, link);
+    engine->stats.waiting++;
     pthread_cond_signal(&engine->changed);
     pthread_mutex_unlock(&engine->lock);
     return id;

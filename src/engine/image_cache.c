@@ -34,26 +34,33 @@ void image_cache_free(struct image_cache *cache) {
     trim(cache, 0);
 }
 
-static struct encoding *find(const struct image_cache *cache, const struct prompt_media *media) {
+// Adapters that leave the tower alone share the base model's encodings.
+static struct digest adapter_key(struct sight sight) {
+    return sight.adapter && sight.adapter->changes_tower ? sight.adapter->digest : (struct digest){0};
+}
+
+static struct encoding *find(const struct image_cache *cache, struct sight sight) {
+    struct digest adapter = adapter_key(sight);
     struct encoding *encoding = TAILQ_FIRST(&cache->encodings);
-    while (encoding && !digest_equal(&encoding->digest, &media->digest))
+    while (encoding && !(digest_equal(&encoding->media, &sight.media->digest) &&
+                         digest_equal(&encoding->adapter, &adapter)))
         encoding = TAILQ_NEXT(encoding, link);
     return encoding;
 }
 
-static struct token_grid grid_of(const struct image_cache *cache, const struct prompt_media *media) {
-    return token_grid_of(&cache->model->config.tower, &media->pixels);
+static struct token_grid grid_of(const struct image_cache *cache, struct sight sight) {
+    return token_grid_of(&cache->model->config.tower, &sight.media->pixels);
 }
 
-struct encoding *image_cache_hold(struct image_cache *cache, const struct prompt_media *media,
-                                  struct error *err) {
-    struct encoding *encoding = find(cache, media);
+struct encoding *image_cache_hold(struct image_cache *cache, struct sight sight, struct error *err) {
+    struct encoding *encoding = find(cache, sight);
+    cache->queries++;
     if (encoding) {
         if (encoding->holders++ == 0)
             cache->idle_bytes -= encoding->bytes;
         return encoding;
     }
-    int64_t values = token_grid_count(grid_of(cache, media)) * tower_feature_width(&cache->model->config);
+    int64_t values = token_grid_count(grid_of(cache, sight)) * tower_feature_width(&cache->model->config);
     encoding = malloc(sizeof *encoding);
     float *features = encoding ? backend_alloc_floats(cache->model->backend, values) : NULL;
     if (!features) {
@@ -61,8 +68,8 @@ struct encoding *image_cache_hold(struct image_cache *cache, const struct prompt
         (void)fail_memory(err);
         return NULL;
     }
-    *encoding = (struct encoding){media->digest, features, MAX(values * (int64_t)sizeof(float), LEAST_BYTES),
-                                  .holders = 1};
+    *encoding = (struct encoding){sight.media->digest, adapter_key(sight), features,
+                                  MAX(values * (int64_t)sizeof(float), LEAST_BYTES), .holders = 1};
     TAILQ_INSERT_TAIL(&cache->encodings, encoding, link);
     return encoding;
 }
@@ -80,17 +87,18 @@ void image_cache_release(struct image_cache *cache, struct encoding *encoding) {
     trim(cache, cache->idle_limit);
 }
 
-bool image_cache_advance(struct image_cache *cache, struct encoding *encoding,
-                         const struct prompt_media *media, double *budget, struct error *err) {
+bool image_cache_advance(struct image_cache *cache, struct encoding *encoding, struct sight sight,
+                         double *budget, struct error *err) {
     while (!encoding->is_ready && *budget > 0) {
         if (!encoding->job)
-            encoding->job = tower_job_create(cache->model, grid_of(cache, media), encoding->features, err);
+            encoding->job = tower_job_create(cache->model, grid_of(cache, sight), encoding->features, err);
         if (!encoding->job)
             return false;
-        double cost = tower_job_step(encoding->job, &media->pixels);
+        double cost = tower_job_step(encoding->job, &sight.media->pixels, sight.adapter);
         encoding->cost_done += cost;
         *budget -= cost;
         encoding->is_ready = tower_job_is_done(encoding->job);
+        cache->encoded += encoding->is_ready;
     }
     if (encoding->is_ready) {
         tower_job_destroy(encoding->job);
@@ -99,10 +107,10 @@ bool image_cache_advance(struct image_cache *cache, struct encoding *encoding,
     return true;
 }
 
-double image_cache_cost(const struct image_cache *cache, const struct prompt_media *media) {
-    const struct encoding *encoding = find(cache, media);
+double image_cache_cost(const struct image_cache *cache, struct sight sight) {
+    const struct encoding *encoding = find(cache, sight);
     if (encoding && encoding->is_ready)
         return 0;
-    return tower_cost(&cache->model->config.tower, grid_of(cache, media)) -
+    return tower_cost(&cache->model->config.tower, grid_of(cache, sight)) -
            (encoding ? encoding->cost_done : 0);
 }

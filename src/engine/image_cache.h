@@ -1,5 +1,5 @@
-// The tower's output for each picture or clip, keyed by its digest. Requests that show the same
-// picture share one encoding, even while it is under way.
+// The tower's output for each picture or clip, keyed by its digest and by any adapter that reaches the tower.
+// Requests that show the same picture share one encoding, even while it is under way.
 #pragma once
 
 #include <sys/queue.h>
@@ -7,8 +7,14 @@
 #include "model/tower.h"
 #include "prompt/table.h"
 
+// A picture or clip, and the adapter that it is seen through, or NULL.
+struct sight {
+    const struct prompt_media *media;
+    const struct adapter *adapter;
+};
+
 struct encoding {
-    struct digest digest;
+    struct digest media, adapter;
     float *features; // [tokens][tower_feature_width], on the device
     int64_t bytes;
     bool is_ready;
@@ -20,6 +26,7 @@ struct encoding {
 
 struct image_cache {
     const struct model *model;
+    int64_t queries, encoded;
     int64_t idle_bytes, idle_limit;   // of the encodings that nobody holds
     TAILQ_HEAD(, encoding) encodings; // least recently released first
 };
@@ -28,11 +35,10 @@ void image_cache_init(struct image_cache *cache, const struct model *model, int6
 void image_cache_free(struct image_cache *cache);
 
 // Finds or starts the encoding, which the caller then holds.
-struct encoding *image_cache_hold(struct image_cache *cache, const struct prompt_media *media,
-                                  struct error *err);
+struct encoding *image_cache_hold(struct image_cache *cache, struct sight sight, struct error *err);
 void image_cache_release(struct image_cache *cache, struct encoding *encoding);
 // Works on it until it is ready or `*budget`, in operations, is spent.
-bool image_cache_advance(struct image_cache *cache, struct encoding *encoding,
-                         const struct prompt_media *media, double *budget, struct error *err);
-// The operations still to do before `media` is ready.
-double image_cache_cost(const struct image_cache *cache, const struct prompt_media *media);
+bool image_cache_advance(struct image_cache *cache, struct encoding *encoding, struct sight sight,
+                         double *budget, struct error *err);
+// The operations still to do before it is ready.
+double image_cache_cost(const struct image_cache *cache, struct sight sight);

@@ -64,6 +64,7 @@ struct request *request_create(const struct engine_request *spec, const struct m
     struct request *request = calloc(1, sizeof *request);
     if (request) {
         request->spec = *spec;
+        adapter_hold(spec->adapter);
         request->spec.max_tokens = MIN(spec->max_tokens, max_model_len - prompt->row_count);
         request->open_choices = request->spec.choices = spec->max_tokens > 0 ? spec->choices : 1;
         request->scored = spec->prompt_logprobs >= 0 ? 1 : prompt->row_count;
@@ -80,8 +81,10 @@ struct request *request_create(const struct engine_request *spec, const struct m
 }
 
 void request_destroy(struct request *request) {
-    if (request)
-        arena_free(&request->arena);
+    if (!request)
+        return;
+    adapter_release(request->spec.adapter);
+    arena_free(&request->arena);
     free(request);
 }
 
@@ -106,5 +109,7 @@ bool sequence_next_key(const struct sequence *sequence, struct digest *key, stru
             rows[i].media = sequence->request->spec.prompt->media[row->media].digest;
         row->media = 0;
     }
-    return digest_compute(key, &sequence->key, sizeof sequence->key, rows, sizeof rows, err);
+    const struct adapter *adapter = sequence->request->spec.adapter;
+    const struct digest *before = sequence->keyed_pages == 0 && adapter ? &adapter->digest : &sequence->key;
+    return digest_compute(key, before, sizeof *before, rows, sizeof rows, err);
 }

@@ -30,8 +30,10 @@ struct request {
     int open_choices;
     int64_t *media_ends; // one past each item's last row
 
-    int64_t scored;        // prompt rows before this need no score, or have had it
-    int64_t cached_tokens; // of the prompt
+    int64_t scored; // prompt rows before this need no score, or have had it
+    bool has_started;
+    int64_t reached;       // the most rows that it has had computed
+    int64_t cached_tokens; // prompt rows that the prefix cache spared it
     double first_cost;     // of encoding and prefill, when the request first ran
     bool is_cancelled;     // under the engine's lock
     struct error failure;  // ERROR_NONE until it fails
@@ -47,6 +49,10 @@ void request_destroy(struct request *request);
 
 static inline bool request_has_ended(const struct request *request) {
     return request->open_choices == 0 || request->failure.kind != ERROR_NONE;
+}
+
+static inline struct sight request_sight(const struct request *request, int media) {
+    return (struct sight){&request->spec.prompt->media[media], request->spec.adapter};
 }
 
 static inline int64_t sequence_sampled_count(const struct sequence *sequence) {

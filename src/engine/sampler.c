@@ -85,6 +85,12 @@ static void mask_and_bias(struct sampler *sampler, const struct sequence *sequen
         values[spec->sampling.biases[i].token] += spec->sampling.biases[i].bias;
     for (int32_t token = sampler->tokenizer_size; token < sampler->vocab_size; token++)
         values[token] = -INFINITY;
+    const struct engine_listener *listener = &spec->listener;
+    const uint32_t *allowed =
+        listener->allowed_tokens ? listener->allowed_tokens(listener->user, sequence->choice) : NULL;
+    for (int32_t token = 0; allowed && token < sampler->tokenizer_size; token++)
+        if (!(allowed[token / 32] >> token % 32 & 1))
+            values[token] = -INFINITY;
     if (sampler->config->has_tower)
         values[sampler->config->processor.image_token] = values[sampler->config->processor.video_token] =
             -INFINITY;

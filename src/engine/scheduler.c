@@ -116,6 +116,7 @@ static bool reserve_pages(struct scheduler *scheduler, struct sequence *sequence
         if (!victim)
             return false;
         preempt(scheduler, victim);
+        scheduler->preemptions++;
     }
     if (writes_to_shared_page(scheduler, sequence)) {
         int32_t *page = &sequence->pages[sequence->computed / PAGE_TOKENS];
@@ -133,7 +134,7 @@ static double cost_to_go(const struct scheduler *scheduler, const struct sequenc
     double cost = decoder_cost(config, prompt->row_count) - decoder_cost(config, sequence->computed);
     for (int i = 0; i < prompt->media_count; i++)
         if (sequence->request->media_ends[i] > sequence->computed)
-            cost += image_cache_cost(&scheduler->images, &prompt->media[i]);
+            cost += image_cache_cost(&scheduler->images, request_sight(sequence->request, i));
     return cost;
 }
 
@@ -150,17 +151,21 @@ static void report_prefill(const struct scheduler *scheduler, const struct seque
 // Brings the sequence's pages up to its length. Returns false when it has to wait for them.
 static bool prepare_pages(struct scheduler *scheduler, struct sequence *sequence) {
     bool is_starting = sequence->page_count == 0;
-    int64_t computed = sequence->computed;
     reuse_cached_pages(scheduler, sequence);
     if (!reserve_pages(scheduler, sequence)) {
         if (is_starting)
             preempt(scheduler, sequence);
         return false;
     }
-    if (sequence_sampled_count(sequence) == 0) {
-        struct request *request = sequence->request;
-        request->cached_tokens = (is_starting ? 0 : request->cached_tokens) + sequence->computed - computed;
-    }
+    struct request *request = sequence->request;
+    if (!request->has_started)
+        scheduler->prefix_queries += request->spec.prompt->row_count;
+    request->has_started = true;
+    // After a preemption, a request's own rows are no hit.
+    int64_t reused = MIN(sequence->computed, request->spec.prompt->row_count) - request->reached;
+    request->cached_tokens += MAX(reused, 0);
+    scheduler->prefix_hits += MAX(reused, 0);
+    request->reached += MAX(reused, 0);
     if (is_starting)
         report_prefill(scheduler, sequence);
     return true;
@@ -175,15 +180,15 @@ static bool prepare_media(struct scheduler *scheduler, struct sequence *sequence
         int32_t media = prompt->rows[row].media;
         if (media < 0)
             continue;
+        struct sight sight = request_sight(sequence->request, media);
         struct encoding **encoding = &sequence->encodings[media];
         if (!*encoding)
-            *encoding = image_cache_hold(&scheduler->images, &prompt->media[media], failure);
+            *encoding = image_cache_hold(&scheduler->images, sight, failure);
         if (!*encoding)
             return false;
         if ((*encoding)->is_ready)
             continue;
-        if (*budget <= 0 ||
-            !image_cache_advance(&scheduler->images, *encoding, &prompt->media[media], budget, failure))
+        if (*budget <= 0 || !image_cache_advance(&scheduler->images, *encoding, sight, budget, failure))
             return false;
         report_prefill(scheduler, sequence);
         if (!(*encoding)->is_ready)
@@ -198,12 +203,13 @@ static bool is_decoding(const struct sequence *sequence) {
 
 int64_t scheduler_plan_step(struct scheduler *scheduler, struct chunk *chunks) {
     const struct engine_plan *plan = scheduler->plan;
-    // Encoding gets about as long as half a full batch, and prefill leaves a row for each running stream.
-    double encode_budget = decoder_cost(&scheduler->model->config.decoder, plan->max_num_batched_tokens) / 2;
     int64_t rows_left = plan->max_num_batched_tokens, streams_left = 0, count = 0;
     struct sequence *sequence = TAILQ_FIRST(&scheduler->queue);
     for (int slot = 0; sequence && slot < plan->max_num_seqs; slot++, sequence = TAILQ_NEXT(sequence, link))
         streams_left += is_decoding(sequence);
+    // Prefill leaves a row for each running stream, and encoding comes in shorter slices while any waits.
+    double encode_budget = decoder_cost(&scheduler->model->config.decoder, plan->max_num_batched_tokens) /
+                           (streams_left ? 8 : 2);
 
     sequence = TAILQ_FIRST(&scheduler->queue);
     for (int slot = 0; sequence && slot < plan->max_num_seqs && rows_left > 0;
@@ -225,6 +231,7 @@ int64_t scheduler_plan_step(struct scheduler *scheduler, struct chunk *chunks) {
 void scheduler_commit(struct scheduler *scheduler, const struct chunk *chunk) {
     struct sequence *sequence = chunk->sequence;
     sequence->computed += chunk->rows;
+    sequence->request->reached = MAX(sequence->request->reached, sequence->computed);
     struct digest key;
     while (scheduler->caches_prefixes && (sequence->keyed_pages + 1) * PAGE_TOKENS <= sequence->computed &&
            sequence_next_key(sequence, &key, &sequence->request->failure)) {

@@ -23,6 +23,7 @@ struct scheduler {
     struct kv_pool *pages;
     struct image_cache images;
     struct sequence_queue queue;
+    int64_t preemptions, prefix_queries, prefix_hits;
 };
 
 // Call scheduler_free even when it fails.

@@ -39,6 +39,7 @@ static struct batch pack_batch(struct stepper *stepper, int64_t chunks) {
                 row.token,
                 {row.position[0], row.position[1], row.position[2]},
                 row.media < 0 ? NULL : sequence->encodings[row.media]->features + row.media_row * width,
+                sequence->request->spec.adapter,
             };
         }
     }

@@ -18,7 +18,13 @@ struct decoder_state {
     float *inner;    // [rows][mlp_hidden]
     float *logits;   // [LOGIT_ROWS][vocab_size]
     struct experts_state experts;
-    int32_t *output_rows; // host
+    struct lora_buffers lora;
+
+    // On the host, one for each row.
+    struct arena arena;
+    const struct adapter **adapters;
+    struct head_norms *head_norms;
+    int32_t *output_rows;
 };
 
 static int64_t place_buffers(struct decoder_state *state, const struct decoder_config *config, int64_t rows) {
@@ -34,6 +40,10 @@ static int64_t place_buffers(struct decoder_state *state, const struct decoder_c
     state->inner = buffers_take_floats(&buffers, rows, config->mlp_hidden);
     state->logits = buffers_take_floats(&buffers, LOGIT_ROWS, config->vocab_size);
     experts_place_buffers(&state->experts, &buffers, config, rows);
+    int64_t widest = MAX(MAX(3 * queries, config->hidden),
+                         MAX(config->experts, 2 * MAX(config->mlp_hidden, config->expert_hidden)));
+    lora_place_buffers(&state->lora, &buffers, rows,
+                       MAX(rows * widest, (int64_t)LOGIT_ROWS * config->vocab_size));
     return buffers.bytes;
 }
 
@@ -47,9 +57,13 @@ struct decoder_state *decoder_state_create(const struct model *model, int64_t ma
     if (state) {
         state->model = model;
         state->memory = model->backend->ops->alloc(model->backend, decoder_state_bytes(config, max_rows));
-        state->output_rows = calloc(max_rows, sizeof *state->output_rows);
+        state->adapters = arena_alloc(&state->arena, max_rows, sizeof(struct adapter *));
+        state->head_norms = arena_alloc(&state->arena, max_rows, sizeof *state->head_norms);
+        state->output_rows = arena_alloc(&state->arena, max_rows, sizeof *state->output_rows);
+        state->lora.changes = arena_alloc(&state->arena, max_rows, sizeof *state->lora.changes);
     }
-    if (!state || !state->memory || !state->output_rows || !experts_init(&state->experts, config, max_rows)) {
+    if (!state || !state->memory || !state->adapters || !state->head_norms || !state->output_rows ||
+        !state->lora.changes || !experts_init(&state->experts, &state->arena, config, max_rows)) {
         decoder_state_destroy(state);
         (void)fail_memory(err);
         return NULL;
@@ -62,8 +76,7 @@ void decoder_state_destroy(struct decoder_state *state) {
     if (!state)
         return;
     state->model->backend->ops->free(state->model->backend, state->memory);
-    experts_free(&state->experts);
-    free(state->output_rows);
+    arena_free(&state->arena);
     free(state);
 }
 
@@ -91,9 +104,9 @@ static void embed(struct decoder_state *state, const struct batch *batch) {
     for (int64_t i = 0; i < batch->row_count; i++) {
         const struct batch_row *row = &batch->rows[i];
         rope_fill_row(model->backend, state->rotation + i * config->head_dim, &rope, row->position);
+        state->adapters[i] = row->adapter;
         if (!row->features)
-            model->backend->ops->load_row(model->backend, state->stream + i * config->hidden,
-                                          &model->decoder.embedding, row->token, config->hidden);
+            adapted_embedding(model, row->adapter, state->stream + i * config->hidden, row->token);
     }
     apply_features(state, batch, 0);
 }
@@ -110,7 +123,7 @@ static void gather_outputs(struct decoder_state *state, float **buffer, float **
 }
 
 // Once the last layer has cached its keys and values, nothing reads the other rows again.
-static void keep_output_rows(struct decoder_state *state, struct batch *batch) {
+static int64_t keep_output_rows(struct decoder_state *state, struct batch *batch) {
     const struct decoder_config *config = &state->model->config.decoder;
     int64_t kept = 0, end = 0;
     for (int64_t i = 0; i < batch->span_count; i++) {
@@ -120,18 +133,31 @@ static void keep_output_rows(struct decoder_state *state, struct batch *batch) {
         span->rows = batch->output_counts[i];
         for (int64_t row = end - span->rows; row < end; row++, kept++) {
             state->output_rows[kept] = (int32_t)row;
+            state->adapters[kept] = state->adapters[row];
             batch->rows[kept] = batch->rows[row];
         }
     }
     batch->row_count = kept;
     gather_outputs(state, &state->stream, &state->normed, kept, config->hidden);
     gather_outputs(state, &state->queries, &state->attended, kept, (int64_t)config->heads * config->head_dim);
+    return kept;
+}
+
+static const struct head_norms *find_head_norms(struct decoder_state *state, const struct batch *batch,
+                                                const struct layer *layer) {
+    if (!state->model->config.decoder.qk_norm)
+        return NULL;
+    for (int64_t i = 0, row = 0; i < batch->span_count; row += batch->spans[i++].rows)
+        state->head_norms[i] = (struct head_norms){adapted_norm(state->adapters[row], &layer->query_norm),
+                                                   adapted_norm(state->adapters[row], &layer->key_norm)};
+    return state->head_norms;
 }
 
 void decoder_forward(struct decoder_state *state, struct batch *batch) {
     const struct model *model = state->model;
     const struct decoder_config *config = &model->config.decoder;
     struct backend *backend = model->backend;
+    struct rows rows = {model, &state->lora, state->adapters, batch->row_count};
     struct attention_layout attention = {decoder_head_shape(config), batch->cache, batch->spans,
                                          batch->span_count};
 
@@ -139,37 +165,35 @@ void decoder_forward(struct decoder_state *state, struct batch *batch) {
     for (int index = 0; index < config->layers; index++) {
         const struct layer *layer = &model->decoder.layers[index];
 
-        model_norm(model, state->normed, state->stream, batch->row_count, &layer->attention_norm);
-        model_linear(model, state->qkv, state->normed, batch->row_count, &layer->qkv, ACTIVATION_NONE);
+        rows_norm(rows, state->normed, state->stream, &layer->attention_norm);
+        rows_linear(rows, state->qkv, state->normed, &layer->qkv, ACTIVATION_NONE);
         backend->ops->store(backend, &attention,
                             &(struct store_args){state->queries, state->qkv, state->rotation,
-                                                 config->qk_norm ? &layer->query_norm : NULL,
-                                                 config->qk_norm ? &layer->key_norm : NULL});
+                                                 find_head_norms(state, batch, layer)});
         if (index == config->layers - 1)
-            keep_output_rows(state, batch);
-        int64_t rows = batch->row_count;
+            rows.count = keep_output_rows(state, batch);
         backend->ops->attend(backend, &attention, state->attended, state->queries);
-        model_linear_add(model, state->stream, state->attended, rows, &layer->output);
+        rows_linear_add(rows, state->stream, state->attended, &layer->output);
 
-        model_norm(model, state->normed, state->stream, rows, &layer->mlp_norm);
+        rows_norm(rows, state->normed, state->stream, &layer->mlp_norm);
         if (layer->experts) {
-            experts_forward(&state->experts, model, layer, state->stream, state->normed, rows);
+            experts_forward(&state->experts, rows, state->stream, state->normed, layer);
         } else {
-            model_linear(model, state->inner, state->normed, rows, &layer->mlp.up, ACTIVATION_SILU);
-            model_linear_add(model, state->stream, state->inner, rows, &layer->mlp.down);
+            rows_linear(rows, state->inner, state->normed, &layer->mlp.up, ACTIVATION_SILU);
+            rows_linear_add(rows, state->stream, state->inner, &layer->mlp.down);
         }
 
         if (index < model->config.tower.taps)
             apply_features(state, batch, 1 + index);
         attention.cache.base = (char *)attention.cache.base + backend->ops->page_bytes(&attention.shape);
     }
-    model_norm(model, state->normed, state->stream, batch->row_count, &model->decoder.norm);
+    rows_norm(rows, state->normed, state->stream, &model->decoder.norm);
 }
 
 const float *decoder_logits(struct decoder_state *state, int64_t first, int64_t count) {
     const struct model *model = state->model;
-    model_linear(model, state->logits, state->normed + first * model->config.decoder.hidden, count,
-                 &model->decoder.head, ACTIVATION_NONE);
+    rows_linear((struct rows){model, &state->lora, state->adapters + first, count}, state->logits,
+                state->normed + first * model->config.decoder.hidden, &model->decoder.head, ACTIVATION_NONE);
     return state->logits;
 }
 

@@ -1,7 +1,7 @@
 // The decoder's one forward pass. Prefill, decode and scoring all extend sequences by some rows.
 #pragma once
 
-#include "model/model.h"
+#include "model/adapter.h"
 
 enum {
     LOGIT_ROWS = 64
@@ -13,6 +13,7 @@ struct batch_row {
     // NULL, or this row of the tower's output, on the device: the embedding that replaces the
     // token's, then one DeepStack feature for each tap.
     const float *features;
+    const struct adapter *adapter; // or NULL; the same throughout a span
 };
 
 // Rows of several sequences, packed. The pass narrows the rows and spans to the output rows.

@@ -1,7 +1,6 @@
 #include "model/experts.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #define NOT_CHOSEN (-1.0f)
 
@@ -14,19 +13,13 @@ void experts_place_buffers(struct experts_state *state, struct buffers *buffers,
     state->outputs = buffers_take_floats(buffers, rows, config->hidden);
 }
 
-bool experts_init(struct experts_state *state, const struct decoder_config *config, int64_t max_rows) {
-    if (!config->experts)
-        return true;
-    state->shares = calloc(max_rows * config->experts, sizeof *state->shares);
-    state->rows = calloc(max_rows, sizeof *state->rows);
-    state->row_shares = calloc(max_rows, sizeof *state->row_shares);
-    return state->shares && state->rows && state->row_shares;
-}
-
-void experts_free(struct experts_state *state) {
-    free(state->shares);
-    free(state->rows);
-    free(state->row_shares);
+bool experts_init(struct experts_state *state, struct arena *arena, const struct decoder_config *config,
+                  int64_t max_rows) {
+    state->shares = arena_alloc(arena, max_rows * config->experts, sizeof *state->shares);
+    state->rows = arena_alloc(arena, max_rows, sizeof *state->rows);
+    state->row_shares = arena_alloc(arena, max_rows, sizeof *state->row_shares);
+    state->adapters = arena_alloc(arena, max_rows, sizeof(struct adapter *));
+    return state->shares && state->rows && state->row_shares && state->adapters;
 }
 
 // Turns one row's scores into shares. A softmax over all experts, renormalised over the chosen ones,
@@ -53,32 +46,34 @@ static void route(float *scores, int experts, int wanted) {
         scores[chosen[i]] = weights[i] / total;
 }
 
-void experts_forward(struct experts_state *state, const struct model *model, const struct layer *layer,
-                     float *stream, const float *in, int64_t rows) {
+void experts_forward(struct experts_state *state, struct rows rows, float *stream, const float *in,
+                     const struct layer *layer) {
+    const struct model *model = rows.model;
     const struct decoder_config *config = &model->config.decoder;
     int64_t hidden = config->hidden;
-    model_linear(model, state->scores, in, rows, &layer->router, ACTIVATION_NONE);
+    rows_linear(rows, state->scores, in, &layer->router, ACTIVATION_NONE);
     model->backend->ops->copy(model->backend, state->shares, state->scores,
-                              rows * config->experts * (int64_t)sizeof(float));
-    for (int64_t row = 0; row < rows; row++)
+                              rows.count * config->experts * (int64_t)sizeof(float));
+    for (int64_t row = 0; row < rows.count; row++)
         route(state->shares + row * config->experts, config->experts, config->experts_per_token);
 
     for (int expert = 0; expert < config->experts; expert++) {
-        int64_t count = 0;
-        for (int32_t row = 0; row < rows; row++) {
-            state->rows[count] = row;
-            state->row_shares[count] = state->shares[(int64_t)row * config->experts + expert];
-            count += state->row_shares[count] != NOT_CHOSEN;
+        struct rows own = {model, rows.lora, state->adapters, 0};
+        for (int32_t row = 0; row < rows.count; row++) {
+            state->rows[own.count] = row;
+            state->adapters[own.count] = rows.adapters[row];
+            state->row_shares[own.count] = state->shares[(int64_t)row * config->experts + expert];
+            own.count += state->row_shares[own.count] != NOT_CHOSEN;
         }
-        if (count == 0)
+        if (own.count == 0)
             continue;
         const struct mlp *mlp = &layer->experts[expert];
         model_move(model, (struct move_args){state->inputs, in, hidden, hidden, .from_index = state->rows,
-                                             .rows = count, .width = hidden});
-        model_linear(model, state->inner, state->inputs, count, &mlp->up, ACTIVATION_SILU);
-        model_linear(model, state->outputs, state->inner, count, &mlp->down, ACTIVATION_NONE);
+                                             .rows = own.count, .width = hidden});
+        rows_linear(own, state->inner, state->inputs, &mlp->up, ACTIVATION_SILU);
+        rows_linear(own, state->outputs, state->inner, &mlp->down, ACTIVATION_NONE);
         model_move(model, (struct move_args){stream, state->outputs, hidden, hidden, .to_index = state->rows,
-                                             .scales = state->row_shares, .rows = count, .width = hidden,
+                                             .scales = state->row_shares, .rows = own.count, .width = hidden,
                                              .add = true});
     }
 }

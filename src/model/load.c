@@ -18,7 +18,7 @@ static int64_t weight_parameters(const struct weight *weight) {
     if (weight->kind != WEIGHT_MATRIX)
         return MAX(weight->rows, 1) * weight->width;
     const struct matrix_shape *shape = &weight->matrix->shape;
-    return matrix_outputs(shape) * (shape->gated ? 2 : 1) * (shape->inputs + weight->has_bias);
+    return matrix_rows(shape) * (shape->inputs + weight->has_bias);
 }
 
 static struct model_size measure(const struct model *model, const struct ops *ops) {

@@ -3,22 +3,17 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "model/values.h"
+
 enum {
     BLOCK_VALUES = 1 << 20
 };
 
-static float dora_gain(struct backend *backend, float *scratch, const float *values, int64_t inputs,
-                       const struct lora *lora, int64_t row) {
-    if (!lora->magnitude.data)
-        return 1;
-    struct source column = source_transposed(lora->magnitude);
-    float magnitude;
-    backend->ops->load_row(backend, scratch, &column, row, 1);
-    backend->ops->copy(backend, &magnitude, scratch, sizeof magnitude);
-    double squares[4] = {0};
-    for (int64_t i = 0; i < inputs; i++)
+static float length_of(const float *values, int64_t count) {
+    double squares[4] = {0}; // several sums, so that the additions overlap
+    for (int64_t i = 0; i < count; i++)
         squares[i % 4] += (double)values[i] * values[i];
-    return magnitude / (float)sqrt(squares[0] + squares[1] + squares[2] + squares[3]);
+    return (float)sqrt(squares[0] + squares[1] + squares[2] + squares[3]);
 }
 
 bool lora_visit_rows(struct backend *backend, const struct source *weight, int64_t rows, int64_t inputs,
@@ -46,7 +41,9 @@ bool lora_visit_rows(struct backend *backend, const struct source *weight, int64
         ops->copy(backend, values, sums, count * inputs * (int64_t)sizeof *values);
         for (int64_t i = 0; i < count; i++)
             visit(user, first + i, values + i * inputs,
-                  dora_gain(backend, b, values + i * inputs, inputs, lora, first + i));
+                  lora->magnitude.data
+                      ? source_value(&lora->magnitude, 0, first + i) / length_of(values + i * inputs, inputs)
+                      : 1);
     }
     ops->free(backend, a.packed);
     ops->free(backend, sums);

@@ -73,24 +73,6 @@ struct model *model_load(const char *folder, const struct model_config *config, 
                          const struct reporter *reporter, struct error *err);
 void model_destroy(struct model *model);
 
-static inline void model_linear(const struct model *model, float *out, const float *in, int64_t rows,
-                                const struct matrix *matrix, enum activation activation) {
-    model->backend->ops->linear(model->backend,
-                                &(struct linear_args){out, in, rows, matrix, activation, false});
-}
-
-// out += in * matrix^T + bias
-static inline void model_linear_add(const struct model *model, float *out, const float *in, int64_t rows,
-                                    const struct matrix *matrix) {
-    model->backend->ops->linear(model->backend,
-                                &(struct linear_args){out, in, rows, matrix, ACTIVATION_NONE, true});
-}
-
-static inline void model_norm(const struct model *model, float *out, const float *in, int64_t rows,
-                              const struct norm *norm) {
-    model->backend->ops->norm(model->backend, out, in, rows, norm);
-}
-
 static inline void model_move(const struct model *model, struct move_args args) {
     model->backend->ops->move(model->backend, &args);
 }

@@ -98,7 +98,7 @@ static bool are_experts_transposed(const struct matcher *matcher, const char *mo
 static bool match_fused_expert(struct matcher *matcher, struct weight_sources *sources,
                                const struct weight *weight) {
     const struct matrix_shape *matrix = &weight->matrix->shape;
-    int64_t rows = matrix->parts * matrix->part_rows[0], experts = matcher->model->config.decoder.experts;
+    int64_t rows = matrix_rows(matrix), experts = matcher->model->config.decoder.experts;
     bool is_transposed = are_experts_transposed(matcher, weight->experts_module);
     struct shape shape = {
         3, {experts, is_transposed ? matrix->inputs : rows, is_transposed ? rows : matrix->inputs}};

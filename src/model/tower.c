@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "model/buffers.h"
 #include "model/patches.h"
 #include "model/rope.h"
+#include "model/rows.h"
 
 // Slices never see each other, so a clip goes through all layers a group of slices at a time, and
 // memory follows the size of a frame. A group is about a block, or one slice if that is larger.
@@ -37,9 +37,12 @@ struct tower_job {
     struct kv_layer cache;                           // each slice or window starts a page
     float *normed, *qkv, *attended, *inner, *merged; // for one block
 
+    struct lora_buffers lora;
+
     // On the host.
     struct arena arena;
-    int32_t *pages; // 0, 1, 2...
+    const struct adapter **adapters; // the same for each row of a block
+    int32_t *pages;                  // 0, 1, 2...
     struct span *spans;
     int32_t *indices;
     float *shares, *patch;
@@ -92,6 +95,8 @@ static int64_t place_buffers(struct tower_job *job, const struct model_config *m
     job->inner =
         buffers_take_floats(&buffers, block, MAX(MAX(config->mlp_hidden, hidden), patch_values(config)));
     job->merged = buffers_take_floats(&buffers, block / token_rows(config), model->decoder.hidden);
+    int64_t widest = MAX(MAX(3 * hidden, 2 * config->mlp_hidden), model->decoder.hidden);
+    lora_place_buffers(&job->lora, &buffers, block, block * widest);
     return buffers.bytes;
 }
 
@@ -113,13 +118,15 @@ struct tower_job *tower_job_create(const struct model *model, struct token_grid 
         plan(job, config, grid);
         job->memory = ops->alloc(model->backend, bytes);
         job->pages = arena_alloc(&job->arena, group_pages(job, config), sizeof *job->pages);
+        job->adapters = arena_alloc(&job->arena, job->block_rows, sizeof(struct adapter *));
+        job->lora.changes = arena_alloc(&job->arena, job->block_rows, sizeof *job->lora.changes);
         job->spans = arena_alloc(&job->arena, job->block_rows, sizeof *job->spans);
         job->indices = arena_alloc(&job->arena, job->block_rows, sizeof *job->indices);
         job->shares = arena_alloc(&job->arena, job->block_rows, sizeof *job->shares);
         job->patch = arena_alloc(&job->arena, patch_values(config), sizeof *job->patch);
     }
-    if (!job || !job->memory || !job->pages || !job->spans || !job->indices || !job->shares || !job->patch ||
-        !patch_order_init(&job->order, config, grid)) {
+    if (!job || !job->memory || !job->pages || !job->adapters || !job->lora.changes || !job->spans ||
+        !job->indices || !job->shares || !job->patch || !patch_order_init(&job->order, config, grid)) {
         tower_job_destroy(job);
         error_set(err, ERROR_MEMORY, "out of memory: encoding the picture needs %.1f GB; lower max_pixels",
                   (double)bytes / 1e9);
@@ -138,6 +145,10 @@ void tower_job_destroy(struct tower_job *job) {
     patch_order_free(&job->order);
     arena_free(&job->arena);
     free(job);
+}
+
+static struct rows rows_of(const struct tower_job *job, int64_t count) {
+    return (struct rows){job->model, &job->lora, job->adapters, count};
 }
 
 // Where row `i` of the current block comes from.
@@ -170,16 +181,17 @@ static void embed_block(struct tower_job *job, const struct pixels *pixels, int6
         model->backend->ops->copy(model->backend, job->inner + i * values, job->patch,
                                   values * (int64_t)sizeof(float));
     }
-    model_linear(model, stream, job->inner, rows, &model->tower.patch, ACTIVATION_NONE);
+    rows_linear(rows_of(job, rows), stream, job->inner, &model->tower.patch, ACTIVATION_NONE);
 
-    for (int corner = 0; model->tower.positions && corner < 4; corner++) {
+    const float *positions = adapted_floats(job->adapters[0], &model->tower.positions);
+    for (int corner = 0; positions && corner < 4; corner++) {
         for (int64_t i = 0; i < rows; i++) {
             locate(place, job, i);
             patch_position_corner(&job->indices[i], &job->shares[i], config, job->order.grid, place, corner);
         }
-        model_move(model, (struct move_args){stream, model->tower.positions, hidden, hidden,
-                                             .from_index = job->indices, .scales = job->shares, .rows = rows,
-                                             .width = hidden, .add = true});
+        model_move(model,
+                   (struct move_args){stream, positions, hidden, hidden, .from_index = job->indices,
+                                      .scales = job->shares, .rows = rows, .width = hidden, .add = true});
     }
 }
 
@@ -206,8 +218,8 @@ static void store_block(struct tower_job *job, int64_t rows) {
     const struct layer *layer = &model->tower.layers[job->layer];
     struct attention_layout attention = block_attention(job, rows);
     int64_t offset = job->first_row * model->config.tower.hidden;
-    model_norm(model, job->normed, job->stream + offset, rows, &layer->attention_norm);
-    model_linear(model, job->qkv, job->normed, rows, &layer->qkv, ACTIVATION_NONE);
+    rows_norm(rows_of(job, rows), job->normed, job->stream + offset, &layer->attention_norm);
+    rows_linear(rows_of(job, rows), job->qkv, job->normed, &layer->qkv, ACTIVATION_NONE);
     model->backend->ops->store(
         model->backend, &attention,
         &(struct store_args){job->queries + offset, job->qkv,
@@ -219,10 +231,10 @@ static void merge_block(struct tower_job *job, const struct merger *merger, int6
     const struct model *model = job->model;
     const struct tower_config *config = &model->config.tower;
     int64_t tokens = rows / token_rows(config), width = model->config.decoder.hidden;
-    model_norm(model, job->normed, job->stream + job->first_row * config->hidden,
-               rows * config->hidden / merger->norm.width, &merger->norm);
-    model_linear(model, job->inner, job->normed, tokens, &merger->mlp.up, ACTIVATION_GELU_ERF);
-    model_linear(model, job->merged, job->inner, tokens, &merger->mlp.down, ACTIVATION_NONE);
+    rows_norm(rows_of(job, rows * config->hidden / merger->norm.width), job->normed,
+              job->stream + job->first_row * config->hidden, &merger->norm);
+    rows_linear(rows_of(job, tokens), job->inner, job->normed, &merger->mlp.up, ACTIVATION_GELU_ERF);
+    rows_linear(rows_of(job, tokens), job->merged, job->inner, &merger->mlp.down, ACTIVATION_NONE);
 
     struct token_grid grid = job->order.grid;
     for (int64_t i = 0; i < tokens; i++) {
@@ -251,11 +263,11 @@ static void mix_block(struct tower_job *job, int64_t rows) {
     float *stream = job->stream + offset;
 
     model->backend->ops->attend(model->backend, &attention, job->attended, job->queries + offset);
-    model_linear_add(model, stream, job->attended, rows, &layer->output);
+    rows_linear_add(rows_of(job, rows), stream, job->attended, &layer->output);
 
-    model_norm(model, job->normed, stream, rows, &layer->mlp_norm);
-    model_linear(model, job->inner, job->normed, rows, &layer->mlp.up, activations[config->activation]);
-    model_linear_add(model, stream, job->inner, rows, &layer->mlp.down);
+    rows_norm(rows_of(job, rows), job->normed, stream, &layer->mlp_norm);
+    rows_linear(rows_of(job, rows), job->inner, job->normed, &layer->mlp.up, activations[config->activation]);
+    rows_linear_add(rows_of(job, rows), stream, job->inner, &layer->mlp.down);
 
     for (int tap = 0; tap < config->taps; tap++)
         if (config->tap_layer[tap] == job->layer)
@@ -283,11 +295,13 @@ double tower_cost(const struct tower_config *config, struct token_grid grid) {
     return cost * (double)slice_rows * grid.time;
 }
 
-double tower_job_step(struct tower_job *job, const struct pixels *pixels) {
+double tower_job_step(struct tower_job *job, const struct pixels *pixels, const struct adapter *adapter) {
     const struct tower_config *config = &job->model->config.tower;
     int64_t group_rows = MIN(job->group_slices, job->order.grid.time - job->first_slice) * job->slice_rows;
     int64_t rows = MIN(job->block_rows, group_rows - job->first_row);
     double cost = (double)rows * row_cost(config, job->stage, job->layer, job->slice_rows);
+    for (int64_t i = 0; i < rows; i++)
+        job->adapters[i] = adapter;
     if (job->stage == STAGE_EMBED)
         embed_block(job, pixels, rows);
     else if (job->stage == STAGE_STORE)

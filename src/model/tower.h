@@ -2,7 +2,7 @@
 // Encoding is a job instead, which advances by layer and block of rows; where it pauses changes no bit.
 #pragma once
 
-#include "model/model.h"
+#include "model/adapter.h"
 #include "model/pixels.h"
 
 struct tower_job;
@@ -16,8 +16,9 @@ static inline int64_t tower_feature_width(const struct model_config *config) {
 struct tower_job *tower_job_create(const struct model *model, struct token_grid grid, float *features,
                                    struct error *err);
 void tower_job_destroy(struct tower_job *job);
-// Runs the next block and returns its share of tower_cost. `pixels` are the same picture in every call.
-double tower_job_step(struct tower_job *job, const struct pixels *pixels);
+// Runs the next block and returns its share of tower_cost. Every call brings the same picture, and an
+// adapter of the same content.
+double tower_job_step(struct tower_job *job, const struct pixels *pixels, const struct adapter *adapter);
 bool tower_job_is_done(const struct tower_job *job);
 
 // The arithmetic, in operations, and the device memory that a job takes.

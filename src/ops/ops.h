@@ -39,11 +39,15 @@ struct matrix {
     void *packed; // matrix_bytes of device memory, laid out as the back end likes
 };
 
-static inline int64_t matrix_outputs(const struct matrix_shape *shape) {
+static inline int64_t matrix_rows(const struct matrix_shape *shape) {
     int64_t rows = 0;
     for (int part = 0; part < shape->parts; part++)
         rows += shape->part_rows[part];
-    return shape->gated ? rows / 2 : rows;
+    return rows;
+}
+
+static inline int64_t matrix_outputs(const struct matrix_shape *shape) {
+    return matrix_rows(shape) / (shape->gated ? 2 : 1);
 }
 
 enum activation {
@@ -54,6 +58,12 @@ enum activation {
     ACTIVATION_GELU_ERF,
 };
 
+// What an adapter does to one row of a product, before the bias: it becomes gains * (product + addend).
+// Each is [matrix_rows], or NULL. The addend may be the row's own output.
+struct row_change {
+    const float *addend, *gains;
+};
+
 // out = activation(in * matrix^T + bias), or out += that.
 struct linear_args {
     float *out;      // [rows][outputs]
@@ -62,6 +72,7 @@ struct linear_args {
     const struct matrix *matrix;
     enum activation activation;
     bool add;
+    const struct row_change *changes; // host; one for each row, or NULL
 };
 
 // RMSNorm, or LayerNorm when there is a bias.
@@ -108,12 +119,16 @@ struct attention_layout {
     int64_t span_count;
 };
 
+struct head_norms {
+    struct norm query, key;
+};
+
 // Normalises and rotates each query and key head, and writes keys and values to the cache.
 struct store_args {
     float *queries;        // [rows][heads][head_dim]
     const float *qkv;      // [rows][heads + 2 * kv_heads][head_dim]
     const float *rotation; // [rows][head_dim]: cosines, then sines; dimension i pairs with i + head_dim / 2
-    const struct norm *query_norm, *key_norm; // both NULL for none
+    const struct head_norms *norms; // host; one for each span, or NULL
 };
 
 // log(sum(exp(x))) is max + log_sum. They stay apart because their sum would lose bits.

@@ -20,7 +20,7 @@ static const struct attention_case cases[] = {
 struct inputs {
     const struct attention_case *test;
     float *qkv, *rotation;
-    struct norm norms[2];
+    struct head_norms norms;
 };
 
 static int64_t qkv_width(struct head_shape shape) {
@@ -50,8 +50,10 @@ static double *exact_attention(const struct inputs *in) {
             qkv[row * width + i] = in->qkv[row * width + i];
         for (int head = 0; head < shape.heads + shape.kv_heads; head++)
             exact_rotate(qkv + row * width + head * dim,
-                         test->has_norms ? &in->norms[head >= shape.heads] : NULL, in->rotation + row * dim,
-                         shape.head_dim);
+                         !test->has_norms     ? NULL
+                         : head < shape.heads ? &in->norms.query
+                                              : &in->norms.key,
+                         in->rotation + row * dim, shape.head_dim);
     }
     for (int64_t query = 0; query < test->rows * shape.heads; query++) {
         int64_t row = query / shape.heads, head = query % shape.heads;
@@ -93,8 +95,7 @@ static float *run(struct backend *backend, const struct inputs *in, int64_t chun
             struct attention_layout layout = {test->shape, cache, spans, 2};
             struct store_args store = {queries + first * width, in->qkv + first * qkv_width(test->shape),
                                        in->rotation + first * test->shape.head_dim,
-                                       test->has_norms ? &in->norms[0] : NULL,
-                                       test->has_norms ? &in->norms[1] : NULL};
+                                       test->has_norms ? (struct head_norms[]){in->norms, in->norms} : NULL};
             if (pass == 0)
                 backend->ops->store(backend, &layout, &store);
             if (pass == 1 || test->is_causal)

@@ -7,7 +7,7 @@ struct linear_case {
     struct matrix_shape shape;
     int64_t rows;
     enum activation activation;
-    bool has_bias, add, is_transposed, has_outliers;
+    bool has_bias, add, is_transposed, has_outliers, has_changes;
 };
 
 static const struct linear_case cases[] = {
@@ -18,6 +18,7 @@ static const struct linear_case cases[] = {
     {{64, 1, {70}, false}, 20, ACTIVATION_GELU_ERF, .is_transposed = true},
     {{40, 1, {170}, false}, 800, ACTIVATION_QUICK_GELU, .add = true},
     {{1176, 2, {43, 43}, true}, 15, ACTIVATION_SILU, .has_bias = true, .is_transposed = true},
+    {{50, 2, {21, 21}, true}, 9, ACTIVATION_SILU, .has_bias = true, .has_changes = true},
     {{3420, 1, {48}, false}, 14, .has_outliers = true},
 };
 
@@ -50,25 +51,27 @@ static struct matrix pack(struct backend *backend, struct matrix_shape shape, st
 }
 
 static double exact_output(struct source weights, const float *bias, const float *in, int64_t inputs,
-                           int64_t row) {
-    double sum = bias ? bias[row] : 0;
+                           struct row_change change, int64_t row) {
+    double sum = change.addend ? change.addend[row] : 0;
     for (int64_t k = 0; k < inputs; k++)
         sum += (double)in[k] *
                ((const float *)weights.data)[row * weights.row_stride + k * weights.column_stride];
-    return sum;
+    return sum * (change.gains ? change.gains[row] : 1) + (bias ? bias[row] : 0);
 }
 
 // `slice` rows at a time.
 static float *multiply(struct backend *backend, const struct linear_case *test, const struct matrix *matrix,
-                       const float *in, const float *before, int64_t slice) {
+                       const float *in, const float *before, const struct row_change *changes,
+                       int64_t slice) {
     int64_t outputs = matrix_outputs(&test->shape);
     float *out = guarded_floats(test->rows * outputs);
     if (test->add)
         memcpy(out, before, test->rows * outputs * sizeof *out);
     for (int64_t row = 0; row < test->rows; row += slice)
-        backend->ops->linear(backend, &(struct linear_args){
-                                          out + row * outputs, in + row * test->shape.inputs,
-                                          MIN(slice, test->rows - row), matrix, test->activation, test->add});
+        backend->ops->linear(backend,
+                             &(struct linear_args){out + row * outputs, in + row * test->shape.inputs,
+                                                   MIN(slice, test->rows - row), matrix, test->activation,
+                                                   test->add, changes ? changes + row : NULL});
     return out;
 }
 
@@ -88,25 +91,33 @@ static void check_case(const struct subject *subject, const struct linear_case *
     struct source weights = {values, DTYPE_F32, test->is_transposed ? 1 : inputs,
                              test->is_transposed ? weight_rows : 1};
 
+    struct row_change *changes = guarded(test->rows * (int64_t)sizeof *changes);
+    for (int64_t row = 0; row < test->rows; row++)
+        changes[row] =
+            (struct row_change){test->has_changes && row & 1 ? random_floats(weight_rows, 1) : NULL,
+                                test->has_changes && row & 2 ? random_floats(weight_rows, 1) : NULL};
+
     double *exact = guarded(count * (int64_t)sizeof *exact);
     for (int64_t i = 0; i < count; i++) {
         const float *row = in + i / outputs * inputs;
-        exact[i] = activate(exact_output(weights, bias, row, inputs, i % outputs), test->activation);
+        exact[i] = activate(exact_output(weights, bias, row, inputs, changes[i / outputs], i % outputs),
+                            test->activation);
         if (test->shape.gated)
-            exact[i] *= exact_output(weights, bias, row, inputs, outputs + i % outputs);
+            exact[i] *= exact_output(weights, bias, row, inputs, changes[i / outputs], outputs + i % outputs);
         exact[i] += test->add ? before[i] : 0;
     }
 
     // Rounding the input alone to bfloat16 would give 1.7e-3.
     struct matrix matrix = pack(subject->backend, test->shape, weights, bias);
-    float *out = multiply(subject->backend, test, &matrix, in, before, test->rows);
+    float *out = multiply(subject->backend, test, &matrix, in, before, changes, test->rows);
     double error = relative_error(out, exact, count);
     expect(subject, error < (subject->is_float32 ? 6e-7 : 8e-4), "linear of %lld inputs is off by %g",
            (long long)inputs, error);
 
     matrix = pack(subject->other, test->shape, weights, bias);
     for (int64_t slice = 1; slice <= 7; slice++)
-        expect(subject, same_bits(out, multiply(subject->other, test, &matrix, in, before, slice), count),
+        expect(subject,
+               same_bits(out, multiply(subject->other, test, &matrix, in, before, changes, slice), count),
                "linear of %lld inputs gives other bits %lld rows at a time", (long long)inputs,
                (long long)slice);
     release_all(subject);
@@ -129,7 +140,7 @@ static void check_extremes(const struct subject *subject) {
     }
     struct source weights = {values, DTYPE_F32, INPUTS, 1};
     struct matrix matrix = pack(subject->backend, test.shape, weights, NULL);
-    float *out = multiply(subject->backend, &test, &matrix, in, NULL, test.rows);
+    float *out = multiply(subject->backend, &test, &matrix, in, NULL, NULL, test.rows);
     expect(subject, fabsf(out[0] / (-1e9f * INPUTS) - 1) < 1e-3f, "the largest sum is %g", out[0]);
     expect(subject, out[1] == 0, "a row of zeros gives %g", out[1]);
     expect(subject, fabsf(out[2] - 3) < 1e-5f, "a lone input gives %g", out[2]);
@@ -137,7 +148,7 @@ static void check_extremes(const struct subject *subject) {
 
     values[9] = NAN;
     matrix = pack(subject->backend, test.shape, weights, NULL);
-    expect(subject, isnan(multiply(subject->backend, &test, &matrix, in, NULL, 1)[0]),
+    expect(subject, isnan(multiply(subject->backend, &test, &matrix, in, NULL, NULL, 1)[0]),
            "a NaN weight is lost");
     release_all(subject);
 }
@@ -150,8 +161,8 @@ static void check_widest(const struct subject *subject) {
         memcpy(in + row * OPS_MAX_INPUTS, values, OPS_MAX_INPUTS * sizeof *in);
     struct source weights = {values, DTYPE_F32, OPS_MAX_INPUTS, 1};
     struct matrix matrix = pack(subject->backend, test.shape, weights, NULL);
-    float *out = multiply(subject->backend, &test, &matrix, in, NULL, test.rows);
-    double exact = exact_output(weights, NULL, in, OPS_MAX_INPUTS, 0);
+    float *out = multiply(subject->backend, &test, &matrix, in, NULL, NULL, test.rows);
+    double exact = exact_output(weights, NULL, in, OPS_MAX_INPUTS, (struct row_change){0}, 0);
     expect(subject, relative_error(out, &exact, 1) < 1e-4 && same_bits(out, out + 1, test.rows - 1),
            "the widest product gives %g for %g", out[test.rows - 1], exact);
     release_all(subject);

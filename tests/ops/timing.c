@@ -24,8 +24,8 @@ static void time_linear(const struct subject *subject, int64_t rows, int64_t inp
     for (int64_t copy = 1; copy < copies; copy++)
         backend->ops->copy(backend, memory + copy * bytes, memory, bytes);
 
-    struct linear_args args = {
-        guarded_floats(rows * outputs), random_floats(rows * inputs, 1), rows, &matrix, activation, false};
+    struct linear_args args = {guarded_floats(rows * outputs), random_floats(rows * inputs, 1), rows, &matrix,
+                               .activation = activation};
     double best = INFINITY;
     for (int64_t run = 0, stop = rows < 32 ? 200 : 20; run < stop; run++) {
         matrix.packed = memory + run % copies * bytes;

@@ -4,18 +4,12 @@
 
 #include "ops/cpu/kernels/packed.h"
 
-#ifndef TASK_ROWS_
-#define TASK_ROWS_ 258
-#define TASK_COLS_ 128
-#define FEW_ 3
-#define AHEAD_ 2048
-#endif
 enum {
-    TASK_ROWS = TASK_ROWS_, // a segment of their inputs stays in the level-2 cache
-    TASK_PANELS = TASK_COLS_ / PANEL,
-    FEW_ROWS = FEW_, // up to here, weights go straight from memory to registers
+    TASK_ROWS = 258, // a segment of their inputs stays in the level-2 cache
+    TASK_PANELS = 256 / PANEL,
+    FEW_ROWS = 4, // up to here, weights go straight from memory to registers
     ENCODE_ROWS = 8,
-    PREFETCH_BYTES = AHEAD_,
+    PREFETCH_BYTES = 2048,
     GROUP_BYTES = GROUP_VECTORS * sizeof(vi),
 };
 
@@ -136,26 +130,52 @@ static void multiply_block(const struct pass *pass, int64_t rows, vi (*steps)[2]
     }
 }
 
-// Adds the bias, applies the activation and writes the outputs of some panels.
-static void finish(const struct product *job, struct task_scratch *scratch, int64_t first_row, int64_t rows,
-                   int64_t first_panel, int64_t panels) {
+// `at` counts the matrix's rows, of which `count` are left in this part.
+INLINE vf apply_change(vf sum, struct row_change change, int64_t at, int64_t count) {
+    if (change.addend)
+        sum += vf_load_first(change.addend + at, count);
+    if (change.gains)
+        sum *= vf_load_first(change.gains + at, count);
+    return sum;
+}
+
+// A task's finished sums, for some rows and panels.
+struct piece {
+    int64_t first_row, rows, first_panel, panels;
+};
+
+// Adds the bias, applies the activation and writes the outputs.
+INLINE void finish_as(const struct product *job, const struct task_scratch *scratch, struct piece piece,
+                      enum activation activation, bool gated) {
     const struct linear_args args = job->args;
-    const vf *bias = (const vf *)job->weights + bias_offset(&job->packed, first_panel);
-    bool gated = args.matrix->shape.gated;
-    int64_t outputs = matrix_outputs(&args.matrix->shape), first = first_panel * job->packed.panel_outputs;
-    int64_t count = MIN(outputs - first, panels * job->packed.panel_outputs);
-    for (int64_t row = 0; row < rows; row++) {
-        float *out = args.out + (first_row + row) * outputs + first;
+    const vf *bias = (const vf *)job->weights + bias_offset(&job->packed, piece.first_panel);
+    int64_t outputs = matrix_outputs(&args.matrix->shape),
+            first = piece.first_panel * job->packed.panel_outputs;
+    int64_t count = MIN(outputs - first, piece.panels * job->packed.panel_outputs);
+    for (int64_t row = 0; row < piece.rows; row++) {
+        float *out = args.out + (piece.first_row + row) * outputs + first;
+        struct row_change change =
+            args.changes ? args.changes[piece.first_row + row] : (struct row_change){0};
         for (int64_t done = 0, i = 0; done < count; done += LANES, i += gated ? 2 : 1) {
-            const vf *sums = &scratch->sums[i / 2][row][i % 2];
-            vf value = vf_activate(sums[0] + bias[i], args.activation);
+            __builtin_prefetch(out + 4 * outputs + done, 1); // rows are too far apart for the hardware
+            const vf *sums = &scratch->sums[i >> 1][row][i & 1];
+            vf value =
+                vf_activate(apply_change(sums[0], change, first + done, count - done) + bias[i], activation);
             if (gated)
-                value *= sums[1] + bias[i + 1];
+                value *= apply_change(sums[1], change, outputs + first + done, count - done) + bias[i + 1];
             if (args.add)
                 value += vf_load_first(out + done, count - done);
             vf_store_first(out + done, value, count - done);
         }
     }
+}
+
+static void finish(const struct product *job, const struct task_scratch *scratch, struct piece piece) {
+    bool gated = job->args.matrix->shape.gated;
+    if (job->args.activation == ACTIVATION_NONE && !gated)
+        finish_as(job, scratch, piece, ACTIVATION_NONE, false);
+    else
+        finish_as(job, scratch, piece, job->args.activation, gated);
 }
 
 static void multiply_task(const void *context, int64_t task, int thread) {
@@ -191,7 +211,7 @@ static void multiply_task(const void *context, int64_t task, int thread) {
                 multiply_block(&pass, rows, scratch->steps, job->weights + next);
             }
         }
-        finish(job, scratch, first_row, rows, first_panel, panels);
+        finish(job, scratch, (struct piece){first_row, rows, first_panel, panels});
     }
 }
 
@@ -225,6 +245,7 @@ void cpu_linear(struct backend *backend, const struct linear_args *args) {
         job.args.rows = ceil_div(left, ceil_div(left, fit));
         job.args.in = args->in + done * shape->inputs;
         job.args.out = args->out + done * matrix_outputs(shape);
+        job.args.changes = args->changes ? args->changes + done : NULL;
         multiply(&job);
     }
 }

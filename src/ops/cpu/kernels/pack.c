@@ -27,14 +27,27 @@ INLINE vf widen(const char *from, enum dtype dtype) {
     return (vf)(value | ((vu)(magnitude >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
 }
 
+INLINE void widen_run(float *to, const char *from, int64_t count, enum dtype dtype) {
+    enum {
+        PREFETCH_BYTES = 2048
+    }; // a mapped file's pages are scattered, which stops the hardware's own
+    for (int64_t i = 0; i < count; i += PANEL, from += PANEL * dtype_bytes(dtype)) {
+        __builtin_prefetch(from + PREFETCH_BYTES);
+        vf_store(to + i, widen(from, dtype));
+        vf_store(to + i + LANES, widen(from + LANES * dtype_bytes(dtype), dtype));
+    }
+}
+
 // Reads `count` values of a row from `column` on.
 static void read_values(float *to, const struct source *from, int64_t row, int64_t column, int64_t count) {
     enum dtype dtype = from->dtype;
     int64_t size = dtype_bytes(dtype), stride = from->column_stride * size;
     const char *data = (const char *)from->data + row * from->row_stride * size + column * stride;
-    int64_t done = 0;
-    for (; stride == size && done + LANES <= count; done += LANES)
-        vf_store(to + done, widen(data + done * size, dtype));
+    int64_t done = stride == size ? count / PANEL * PANEL : 0;
+    if (dtype == DTYPE_BF16)
+        widen_run(to, data, done, DTYPE_BF16);
+    else
+        widen_run(to, data, done, dtype);
     for (; done < count; done += LANES) {
         char gathered[LANES * sizeof(float)] = {0};
         for (int64_t i = 0; i < MIN(count - done, LANES); i++) {

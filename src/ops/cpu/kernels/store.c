@@ -55,17 +55,18 @@ static void store_run(const void *context, int64_t task, int thread) {
     struct head_shape shape = job->layout->shape;
     struct row_run run = find_run(job->layout, PAGE_TOKENS, task);
     int64_t dim = shape.head_dim;
+    const struct head_norms *norms = args->norms ? &args->norms[run.span - job->layout->spans] : NULL;
     for (int64_t i = 0; i < run.rows; i++) {
         int64_t row = run.row + i, place = run.span->first_key + run.in_span + i;
         const float *queries = args->qkv + row * (shape.heads + 2 * shape.kv_heads) * dim;
         const float *keys = queries + shape.heads * dim, *values = keys + shape.kv_heads * dim;
         const float *rotation = args->rotation + row * dim;
         for (int64_t head = 0; head < shape.heads; head++)
-            rotate(args->queries + (row * shape.heads + head) * dim, queries + head * dim, args->query_norm,
-                   rotation, dim);
+            rotate(args->queries + (row * shape.heads + head) * dim, queries + head * dim,
+                   norms ? &norms->query : NULL, rotation, dim);
         for (int64_t head = 0; head < shape.kv_heads; head++) {
             float key[OPS_MAX_HEAD_DIM];
-            rotate(key, keys + head * dim, args->key_norm, rotation, dim);
+            rotate(key, keys + head * dim, norms ? &norms->key : NULL, rotation, dim);
             word *page =
                 page_head(&job->layout->cache, &job->page, run.span->pages[place / PAGE_TOKENS], head);
             write_slot(page, job->page, place % PAGE_TOKENS, key, values + head * dim, dim);

@@ -1,0 +1,230 @@
+#include "model/adapter.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "model/values.h"
+
+struct packer {
+    struct backend *backend;
+    struct adapter *adapter;
+    struct override *override; // the one being filled
+    struct arena arena;        // host memory for it
+    struct error *err;
+};
+
+static float *host_floats(struct packer *packer, int64_t count) {
+    float *floats = arena_alloc(&packer->arena, count, sizeof(float));
+    if (!floats)
+        (void)fail_memory(packer->err);
+    return floats;
+}
+
+static bool upload(struct packer *packer, float **to, const struct source *from, int64_t rows,
+                   int64_t width) {
+    *to = backend_alloc_floats(packer->backend, rows * width);
+    for (int64_t row = 0; *to && row < rows; row++)
+        packer->backend->ops->load_row(packer->backend, *to + row * width, from, row, width);
+    return *to || fail_memory(packer->err);
+}
+
+static struct source floats_source(const float *floats, int64_t width) {
+    return (struct source){floats, DTYPE_F32, width, 1};
+}
+
+static bool pack(struct packer *packer, struct matrix *matrix, const struct source *weights,
+                 const struct source *biases) {
+    const struct ops *ops = packer->backend->ops;
+    matrix->packed = ops->alloc(packer->backend, ops->matrix_bytes(&matrix->shape));
+    if (matrix->packed)
+        ops->pack(packer->backend, matrix, weights, biases);
+    return matrix->packed || fail_memory(packer->err);
+}
+
+static bool pack_b(struct packer *packer, const struct matrix_shape *shape, const struct lora *loras,
+                   int64_t ranks) {
+    int64_t rows = matrix_rows(shape), row = 0, column = 0;
+    float *b = host_floats(packer, rows * ranks), *bias = host_floats(packer, rows);
+    if (!b || !bias)
+        return false;
+    for (int part = 0; part < shape->parts; column += loras[part++].rank) {
+        const struct lora *lora = &loras[part];
+        for (int64_t i = 0; i < shape->part_rows[part]; i++, row++) {
+            for (int j = 0; j < lora->rank; j++)
+                b[row * ranks + column + j] = lora->scale * source_value(&lora->b, i, j);
+            bias[row] = lora->bias.data ? lora->scale * source_value(&lora->bias, 0, i) : 0;
+        }
+    }
+    struct source sources[] = {floats_source(b, ranks), floats_source(bias, rows)};
+    packer->override->b.shape = (struct matrix_shape){ranks, 1, {rows}, false};
+    return pack(packer, &packer->override->b, &sources[0], &sources[1]);
+}
+
+static void keep_gain(void *gains, int64_t row, const float *values, float gain) {
+    (void)values;
+    ((float *)gains)[row] = gain;
+}
+
+static bool pack_gains(struct packer *packer, const struct matrix_shape *shape, const struct source *weights,
+                       const struct lora *loras) {
+    int64_t rows = matrix_rows(shape);
+    float *gains = host_floats(packer, rows);
+    bool ok = gains != NULL, has_dora = false;
+    for (int64_t part = 0, row = 0; ok && part < shape->parts; row += shape->part_rows[part++]) {
+        for (int64_t i = 0; i < shape->part_rows[part]; i++)
+            gains[row + i] = 1;
+        if (!loras[part].magnitude.data)
+            continue;
+        has_dora = true;
+        ok = lora_visit_rows(packer->backend, &weights[part], shape->part_rows[part], shape->inputs,
+                             &loras[part], keep_gain, gains + row, packer->err);
+    }
+    struct source source = floats_source(gains, rows);
+    return ok && (!has_dora || upload(packer, &packer->override->gains, &source, 1, rows));
+}
+
+static bool pack_matrix(struct packer *packer, const struct weight_edit *edit) {
+    struct override *override = packer->override;
+    const struct matrix_shape *shape = &edit->weight->matrix->shape;
+    override->weight = edit->weight->matrix;
+    override->replacement.shape = *shape;
+    if (edit->is_replaced &&
+        !pack(packer, &override->replacement, edit->sources.values, edit->sources.biases))
+        return false;
+
+    struct matrix_shape *stack = &override->a.shape;
+    struct source as[MATRIX_MAX_PARTS], no_biases[MATRIX_MAX_PARTS] = {0};
+    stack->inputs = shape->inputs;
+    for (int part = 0; part < shape->parts; part++) {
+        if (edit->loras[part].rank) {
+            as[stack->parts] = edit->loras[part].a;
+            stack->part_rows[stack->parts++] = edit->loras[part].rank;
+        }
+    }
+    return !stack->parts || (pack(packer, &override->a, as, no_biases) &&
+                             pack_b(packer, shape, edit->loras, matrix_rows(stack)) &&
+                             pack_gains(packer, shape, edit->sources.values, edit->loras));
+}
+
+static bool pack_embedding(struct packer *packer, const struct weight_edit *edit, const struct model *model) {
+    const struct weight *weight = edit->weight;
+    const struct source *values = edit->sources.values;
+    packer->override->weight = &model->decoder.embedding;
+    if (edit->is_replaced) {
+        size_t bytes = weight->rows * weight->width * dtype_bytes(values->dtype);
+        void *copy = malloc(bytes);
+        if (!copy)
+            return fail_memory(packer->err);
+        packer->adapter->embedding = *values;
+        packer->adapter->embedding.data = memcpy(copy, values->data, bytes);
+    }
+    const struct lora *lora = edit->loras;
+    struct matrix_shape shape = {weight->rows, 1, {weight->width}, false};
+    struct source a = source_transposed(lora->a), transposed = source_transposed(*values);
+    return !lora->rank ||
+           (upload(packer, &packer->override->floats, &a, weight->rows, lora->rank) &&
+            pack_b(packer, &shape, lora, lora->rank) && pack_gains(packer, &shape, &transposed, lora));
+}
+
+struct table {
+    float *transposed;
+    int64_t rows;
+};
+
+static void keep_column(void *user, int64_t column, const float *values, float gain) {
+    const struct table *table = user;
+    for (int64_t row = 0; row < table->rows; row++)
+        table->transposed[column * table->rows + row] = gain * values[row];
+}
+
+// The position table is small, so a LoRA on it is merged.
+static bool pack_floats(struct packer *packer, const struct weight_edit *edit) {
+    const struct weight *weight = edit->weight;
+    struct source values = edit->sources.values[0];
+    packer->override->weight = (const void *)weight->floats;
+    if (edit->loras[0].rank) {
+        struct table table = {host_floats(packer, weight->rows * weight->width), weight->rows};
+        struct source transposed = source_transposed(values);
+        if (!table.transposed || !lora_visit_rows(packer->backend, &transposed, weight->width, weight->rows,
+                                                  edit->loras, keep_column, &table, packer->err))
+            return false;
+        values = source_transposed(floats_source(table.transposed, weight->rows));
+    }
+    return upload(packer, &packer->override->floats, &values, MAX(weight->rows, 1), weight->width);
+}
+
+static int compare_overrides(const void *a, const void *b) {
+    uintptr_t left = (uintptr_t)((const struct override *)a)->weight;
+    uintptr_t right = (uintptr_t)((const struct override *)b)->weight;
+    return (left > right) - (left < right);
+}
+
+static bool pack_edits(struct adapter *adapter, const struct edits *edits, const struct model *model,
+                       struct error *err) {
+    adapter->digest = edits->digest;
+    adapter->overrides = calloc(edits->count + 1, sizeof *adapter->overrides);
+    bool ok = adapter->overrides || fail_memory(err);
+    for (; ok && adapter->count < edits->count; adapter->count++) {
+        const struct weight_edit *edit = &edits->list[adapter->count];
+        struct packer packer = {adapter->backend, adapter, &adapter->overrides[adapter->count], .err = err};
+        adapter->changes_tower |= strncmp(edit->weight->names[0], "visual.", strlen("visual.")) == 0;
+        ok = edit->weight->kind == WEIGHT_MATRIX   ? pack_matrix(&packer, edit)
+             : edit->weight->kind == WEIGHT_FLOATS ? pack_floats(&packer, edit)
+                                                   : pack_embedding(&packer, edit, model);
+        arena_free(&packer.arena);
+        for (int part = 0; part < MATRIX_MAX_PARTS; part++) {
+            const struct tensor *read =
+                model->sources[edit->weight - manifest_weight(&model->manifest, 0)].tensors[part];
+            if (read && (edit->is_replaced || edit->loras[part].magnitude.data))
+                tensor_release_pages(read);
+        }
+    }
+    if (ok)
+        qsort(adapter->overrides, adapter->count, sizeof *adapter->overrides, compare_overrides);
+    return ok;
+}
+
+struct adapter *adapter_load(const struct model *model, struct backend *backend, const char *folder,
+                             struct error *err) {
+    struct adapter *adapter = calloc(1, sizeof *adapter);
+    if (!adapter) {
+        (void)fail_memory(err);
+        return NULL;
+    }
+    atomic_init(&adapter->holders, 1);
+    adapter->backend = backend;
+    struct edits edits = {0};
+    bool ok = edits_read(&edits, model, folder, err) && pack_edits(adapter, &edits, model, err);
+    edits_free(&edits);
+    if (!ok)
+        adapter_release(adapter);
+    return ok ? adapter : NULL;
+}
+
+void adapter_hold(struct adapter *adapter) {
+    if (adapter)
+        atomic_fetch_add(&adapter->holders, 1);
+}
+
+void adapter_release(struct adapter *adapter) {
+    if (!adapter || atomic_fetch_sub(&adapter->holders, 1) > 1)
+        return;
+    for (int64_t i = 0; i < adapter->count; i++) {
+        const struct override *override = &adapter->overrides[i];
+        void *buffers[] = {override->replacement.packed, override->floats, override->a.packed,
+                           override->b.packed, override->gains};
+        for (size_t j = 0; j < COUNT_OF(buffers); j++)
+            adapter->backend->ops->free(adapter->backend, buffers[j]);
+    }
+    free((void *)adapter->embedding.data);
+    free(adapter->overrides);
+    free(adapter);
+}
+
+const struct override *adapter_find(const struct adapter *adapter, const void *weight) {
+    static const struct override none;
+    const struct override *found = adapter ? bsearch(&(struct override){.weight = weight}, adapter->overrides,
+                                                     adapter->count, sizeof none, compare_overrides)
+                                           : NULL;
+    return found ? found : &none;
+}

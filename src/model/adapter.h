@@ -1,0 +1,36 @@
+// An adapter, packed for a model's back end. It never changes once it is loaded.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "model/model.h"
+
+// What an adapter does to one weight. Whatever it leaves alone is NULL.
+struct override {
+    const void *weight;        // the model's matrix, or its pointer to floats, or its embedding
+    struct matrix replacement; // in place of the matrix
+    float *floats;             // in place of the floats; for the embedding, A as [vocab_size][rank]
+    // The LoRAs of all the matrix's parts: the As stacked, and the scaled Bs along a diagonal.
+    struct matrix a, b;
+    float *gains; // DoRA's, for each row of the matrix
+};
+
+struct adapter {
+    atomic_int holders;
+    struct backend *backend;
+    struct digest digest;
+    bool changes_tower;
+    struct source embedding;    // a host copy that replaces the model's; its data is NULL for none
+    struct override *overrides; // sorted by `weight`
+    int64_t count;
+};
+
+// Packs on `backend`, which must compute as the model's does, and outlast the adapter. The caller holds it.
+struct adapter *adapter_load(const struct model *model, struct backend *backend, const char *folder,
+                             struct error *err);
+// Both accept NULL, on any thread. The last release destroys the adapter.
+void adapter_hold(struct adapter *adapter);
+void adapter_release(struct adapter *adapter);
+
+// Never NULL: a weight that is left alone, or a NULL adapter, gives an empty override.
+const struct override *adapter_find(const struct adapter *adapter, const void *weight);

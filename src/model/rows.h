@@ -1,0 +1,35 @@
+// Applies the model's weights to packed rows. The adapter belongs to the row, so rows with different
+// adapters share one pass over a weight, and each gets the bits that it would get alone.
+#pragma once
+
+#include "model/adapter.h"
+#include "model/buffers.h"
+
+// Room for the adapters' share of one product. It is untouched without adapters.
+struct lora_buffers {
+    float *low_rank;            // [rows][ranks of all parts]
+    float *addends;             // [rows][rows of the matrix]
+    struct row_change *changes; // host, one for each row; the owner allocates it
+};
+
+// `addend_values` is the most that any product's rows times matrix_rows can be.
+void lora_place_buffers(struct lora_buffers *lora, struct buffers *buffers, int64_t max_rows,
+                        int64_t addend_values);
+
+struct rows {
+    const struct model *model;
+    const struct lora_buffers *lora;
+    const struct adapter *const *adapters; // for each row; NULL where it has none
+    int64_t count;
+};
+
+void rows_linear(struct rows rows, float *out, const float *in, const struct matrix *matrix,
+                 enum activation activation);
+// out += in * matrix^T + bias
+void rows_linear_add(struct rows rows, float *out, const float *in, const struct matrix *matrix);
+void rows_norm(struct rows rows, float *out, const float *in, const struct norm *norm);
+
+// These take the rows of one adapter.
+struct norm adapted_norm(const struct adapter *adapter, const struct norm *norm);
+const float *adapted_floats(const struct adapter *adapter, float *const *floats);
+void adapted_embedding(const struct model *model, const struct adapter *adapter, float *out, int32_t token);
