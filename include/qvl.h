@@ -102,6 +102,10 @@ QVL_API bool qvl_fingerprint_request(const qvl_engine *engine, const char *reque
 // JSON: an array of content parts, one for an image or a video and one for each page of a document.
 QVL_API char *qvl_split_file(const qvl_engine *engine, const char *source, qvl_error *err);
 
+// Writes the options' model, with an adapter's changes in its weights, as a checkpoint in `out`, which
+// must be absent or empty. `adapter` is a PEFT folder or a hub id. A failure leaves nothing behind.
+QVL_API bool qvl_merge(const qvl_options *options, const char *adapter, const char *out, qvl_error *err);
+
 // ---- Requests
 
 typedef struct qvl_request qvl_request;

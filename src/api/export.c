@@ -71,6 +71,28 @@ void export_error(qvl_error *out, const struct error *err) {
     export_text(out->message, sizeof out->message, err->message);
 }
 
+void export_loading_error(qvl_error *out, const struct error *err) {
+    export_error(out, err);
+    if (out && err->kind == ERROR_NETWORK)
+        out->status = QVL_ERROR_HUB;
+}
+
+static bool pass_progress(void *user, const char *task, int64_t done, int64_t total) {
+    char text[1024];
+    export_text(text, sizeof text, task);
+    return report_progress(user, text, done, total);
+}
+
+static void pass_notice(void *user, const char *notice) {
+    char text[1024];
+    export_text(text, sizeof text, notice);
+    report_notice(user, "%s", text);
+}
+
+struct reporter export_reporter(struct reporter *callbacks) {
+    return (struct reporter){pass_progress, pass_notice, callbacks};
+}
+
 char *export_json(json_t *value, struct error *err) {
     char *text = json_dumps(value, JSON_COMPACT | JSON_REAL_PRECISION(FLT_DECIMAL_DIG));
     json_decref(value);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/reporter.h"
 #include "qvl.h"
 
 // Copies what fits of `text`, with U+FFFD for each byte that is part of no character.
@@ -10,6 +11,10 @@ void export_text(char *out, size_t capacity, const char *text);
 json_t *export_string(const char *text);
 // `out` may be NULL.
 void export_error(qvl_error *out, const struct error *err);
+// The same for work that reaches no server but the hub.
+void export_loading_error(qvl_error *out, const struct error *err);
+// Passes progress and notices on to `callbacks`, which it borrows.
+struct reporter export_reporter(struct reporter *callbacks);
 
 // Consumes `value` and returns its text, from malloc. A NULL value means that building it ran out of
 // memory. Numbers get the digits that round-trip a float32.

@@ -14,18 +14,6 @@ enum {
     INTERACTIVE_MAX_PIXELS = 1 << 20 // a phone photo at the checkpoint's limit takes minutes on a CPU
 };
 
-static bool pass_progress(void *user, const char *task, int64_t done, int64_t total) {
-    char text[1024];
-    export_text(text, sizeof text, task);
-    return report_progress(user, text, done, total);
-}
-
-static void pass_notice(void *user, const char *notice) {
-    char text[1024];
-    export_text(text, sizeof text, notice);
-    report_notice(user, "%s", text);
-}
-
 static qvl_engine *create(const qvl_options *options) {
     qvl_engine *instance = calloc(1, sizeof *instance);
     json_t *values = json_deep_copy(options->values);
@@ -36,7 +24,7 @@ static qvl_engine *create(const qvl_options *options) {
     }
     atomic_init(&instance->references, 1);
     instance->options = (qvl_options){.values = values, .callbacks = options->callbacks};
-    instance->reporter = (struct reporter){pass_progress, pass_notice, &instance->options.callbacks};
+    instance->reporter = export_reporter(&instance->options.callbacks);
     const char *name = options_string(options, "served_model_name");
     export_text(instance->name, sizeof instance->name, name ? name : options_model(options));
     return instance;
@@ -143,9 +131,7 @@ static qvl_engine *open_instance(const qvl_options *options, enum hub_files file
     if (instance ? load(instance, files, &cause) : fail_memory(&cause))
         return instance;
     instance_release(instance);
-    export_error(err, &cause);
-    if (err && cause.kind == ERROR_NETWORK) // opening reaches no server but the hub
-        err->status = QVL_ERROR_HUB;
+    export_loading_error(err, &cause);
     return NULL;
 }
 

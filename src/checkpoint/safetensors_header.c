@@ -153,3 +153,33 @@ bool safetensors_parse_header(const char *json, int64_t json_bytes, struct arena
     json_decref(root);
     return ok;
 }
+
+static json_t *format_entry(const struct tensor *tensor, json_int_t offset) {
+    json_t *shape = json_array();
+    for (int i = 0; i < tensor->rank; i++) {
+        if (json_array_append_new(shape, json_integer(tensor->shape[i])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return json_pack("{ss so s[II]}", "dtype", tensor->dtype_name, "shape", shape, "data_offsets", offset,
+                     offset + (json_int_t)tensor->bytes);
+}
+
+bool safetensors_format_header(struct buffer *out, const struct tensor *tensors, int64_t count,
+                               struct error *err) {
+    json_t *root = json_pack("{s{ss}}", "__metadata__", "format", "pt");
+    bool ok = true;
+    for (int64_t i = 0, offset = 0; ok && i < count; offset += tensors[i++].bytes)
+        ok = json_object_set_new(root, tensors[i].stored_name, format_entry(&tensors[i], offset)) == 0;
+    char *json = ok ? json_dumps(root, JSON_COMPACT) : NULL;
+    json_decref(root);
+    if (!json)
+        return fail_memory(err);
+    int64_t length = round_up((int64_t)strlen(json), 8); // spaces align the data
+    for (int i = 0; i < SAFETENSORS_LENGTH_BYTES; i++)
+        buffer_append(out, &(uint8_t){(uint8_t)(length >> (8 * i))}, 1);
+    buffer_printf(out, "%-*s", (int)length, json);
+    free(json);
+    return !out->failed || fail_memory(err);
+}

@@ -1,8 +1,9 @@
-// Parses the start of a safetensors file or stream: 8 bytes of length, then that much JSON.
+// Parses and formats the start of a safetensors file or stream: 8 bytes of length, then that much JSON.
 // It does no input or output, and its messages leave the caller to name the source.
 #pragma once
 
 #include "base/arena.h"
+#include "base/buffer.h"
 #include "checkpoint/safetensors.h"
 
 enum {
@@ -29,3 +30,7 @@ bool safetensors_parse_length(const uint8_t bytes[SAFETENSORS_LENGTH_BYTES], int
 // The entries and their strings live in `arena`.
 bool safetensors_parse_header(const char *json, int64_t json_bytes, struct arena *arena,
                               struct safetensors_header *header, struct error *err);
+
+// Appends the length and JSON for these tensors' data, stored in this order.
+bool safetensors_format_header(struct buffer *out, const struct tensor *tensors, int64_t count,
+                               struct error *err);

@@ -37,8 +37,12 @@ static const struct flag {
      FOR_BATCH, SET_TRUE, offsetof(struct call, resume)},
     {{"json", NULL, "print JSON"},
      FOR_INSPECT, SET_TRUE, offsetof(struct call, json)},
+    {{"adapter", "DIR", "a PEFT LoRA folder, or its Hugging Face id"},
+     FOR_MERGE, SET_STRING, offsetof(struct call, adapter)},
+    {{"out", "DIR", "the folder to write, which must be new or empty"},
+     FOR_MERGE, SET_STRING, offsetof(struct call, out)},
     {{"help", NULL, "show this help"},
-     FOR_ALL, SET_TRUE, offsetof(struct call, help)},
+     FOR_ALL | FOR_MERGE, SET_TRUE, offsetof(struct call, help)},
 };
 // clang-format on
 

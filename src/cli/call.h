@@ -9,6 +9,7 @@ enum command_bit {
     FOR_RUN = 1,
     FOR_BATCH = 2,
     FOR_INSPECT = 4,
+    FOR_MERGE = 16,
 };
 
 struct attachment {
@@ -24,6 +25,7 @@ struct call {
     struct attachment *attachments; // in the order given
     int attachment_count;
     const char *system, *prompt, *output;
+    const char *adapter, *out; // of merge
     bool resume, json, help;
 };
 

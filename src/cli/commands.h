@@ -5,4 +5,5 @@
 
 enum exit_status command_run(const struct call *call);
 enum exit_status command_batch(const struct call *call);
+enum exit_status command_merge(const struct call *call);
 enum exit_status command_inspect(const struct call *call);

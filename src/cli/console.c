@@ -1,6 +1,7 @@
 #include "cli/console.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -133,6 +134,12 @@ void console_progress(const char *task, double fraction, const char *detail) {
         console_say("%s", line);
 }
 
+static volatile sig_atomic_t is_cancelled;
+
+void console_cancel_progress(void) {
+    is_cancelled = true;
+}
+
 static bool show_progress(void *user, const char *task, int64_t done, int64_t total) {
     (void)user;
     char detail[64];
@@ -141,7 +148,7 @@ static bool show_progress(void *user, const char *task, int64_t done, int64_t to
         console_progress(task, (double)done / (double)total, detail);
     else
         console_end_progress();
-    return true;
+    return !is_cancelled;
 }
 
 // A chat sends its pictures again with every turn, and their notices need saying only once.

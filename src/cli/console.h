@@ -31,6 +31,8 @@ void console_end_progress(void);
 
 // Sends the library's progress and notices here.
 void console_attach(qvl_options *options);
+// Makes the library's next report of progress cancel its work. A signal handler may call it.
+void console_cancel_progress(void);
 // Flushes stdout; a write that failed is an error.
 bool console_flush(void);
 

@@ -23,9 +23,13 @@ static const struct command {
      "qvl inspect [-m MODEL] [-i IMAGE]... [--video FILE]... [PROMPT]\n\n"
      "Shows the memory plan, and what the model would see. It fetches no weights.",
      FOR_INSPECT, command_inspect},
+    {"merge", "write a checkpoint with an adapter in its weights",
+     "qvl merge [-m MODEL] --adapter DIR --out DIR\n\n"
+     "Writes a copy of the model, with the adapter's changes, that qvl and transformers load.",
+     FOR_MERGE, command_merge},
 };
 
-static const char *const UNBUILT_COMMANDS[] = {"serve", "train", "merge"};
+static const char *const UNBUILT_COMMANDS[] = {"serve", "train"};
 
 static void print_overview(FILE *out) {
     fputs("qvl answers questions about images and video with Qwen vision-language models.\n\n"

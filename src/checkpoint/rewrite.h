@@ -1,0 +1,26 @@
+// Writes a copy of a checkpoint with some of its values changed, a block at a time.
+#pragma once
+
+#include "base/reporter.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/staging.h"
+
+// Elements `begin` to `end` of a tensor: whole slices of its first dimension, or all of a vector.
+struct tensor_block {
+    const struct tensor *tensor;
+    int64_t begin, end;
+    char *data; // in the tensor's type
+};
+
+struct rewrite {
+    const char *folder; // of the original
+    const struct tensor_set *tensors;
+    bool unties_head; // the copy then stores the embedding and the head, even where the original has one
+    // Gets the original's values, and changes them in place.
+    bool (*edit)(void *user, const struct tensor_block *block, struct error *err);
+    void *user;
+    const struct reporter *reporter;
+};
+
+// The copy has the original's shards, names, types, configs, tokenizer and templates.
+bool rewrite_checkpoint(const struct rewrite *rewrite, const struct staging *staging, struct error *err);
