@@ -48,6 +48,7 @@ QVL_API const char *qvl_status_name(qvl_status status);
 
 typedef struct qvl_options qvl_options;
 
+// An option whose `value` ends in "..." holds a list, and each qvl_options_set adds an item to it.
 typedef struct qvl_option_info {
     const char *name;  // such as "max_model_len"
     const char *value; // what stands for the value in help, such as "N"; NULL for a switch
@@ -106,12 +107,38 @@ QVL_API char *qvl_split_file(const qvl_engine *engine, const char *source, qvl_e
 // must be absent or empty. `adapter` is a PEFT folder or a hub id. A failure leaves nothing behind.
 QVL_API bool qvl_merge(const qvl_options *options, const char *adapter, const char *out, qvl_error *err);
 
+// JSON in and out, as vLLM's /tokenize and /detokenize. The first decodes media, as qvl_submit does.
+QVL_API char *qvl_tokenize(const qvl_engine *engine, const char *request, qvl_error *err);
+QVL_API char *qvl_detokenize(const qvl_engine *engine, const char *request, qvl_error *err);
+
+// Prometheus text (version 0.0.4), under vLLM's names.
+QVL_API char *qvl_metrics(const qvl_engine *engine, qvl_error *err);
+// The prompts that were submitted and have not ended. It takes no lock.
+QVL_API int64_t qvl_open_requests(const qvl_engine *engine);
+
+// ---- Adapters. A request's "model" picks one by name, and keeps it until the request ends.
+
+// Reads a PEFT folder or a hub id on the calling thread, while requests run. A name that is in use is
+// QVL_ERROR_INVALID unless `replace` is set. On failure nothing changes.
+QVL_API bool qvl_load_adapter(qvl_engine *engine, const char *name, const char *source, bool replace,
+                              qvl_error *err);
+QVL_API bool qvl_unload_adapter(qvl_engine *engine, const char *name, qvl_error *err);
+// JSON: OpenAI's model list, with the base model first and then each adapter. Beside vLLM's fields
+// ("id", "root", "parent", "max_model_len") an entry has "weight_version", "device", "vision",
+// "coordinates" (the convention of its boxes, or null) and "default" (requests without "model" get it).
+QVL_API char *qvl_models(const qvl_engine *engine, qvl_error *err);
+
 // ---- Requests
 
 typedef struct qvl_request qvl_request;
 
-// Checks the request, decodes its media on the calling thread, and queues it.
+// Checks a chat request, decodes its media on the calling thread, and queues it. A "model" that is not
+// loaded is QVL_ERROR_NOT_FOUND.
 QVL_API qvl_request *qvl_submit(qvl_engine *engine, const char *request, qvl_error *err);
+// The same for a completions request. Its chunks and its reply are text_completion objects.
+QVL_API qvl_request *qvl_submit_completion(qvl_engine *engine, const char *request, qvl_error *err);
+// Whether the request has "stream": true.
+QVL_API bool qvl_request_streams(const qvl_request *request);
 QVL_API int64_t qvl_request_prompt_tokens(const qvl_request *request);
 
 typedef enum qvl_event {

@@ -29,6 +29,8 @@ static const struct option {
     {{"model", "MODEL", "a Hugging Face id or a checkpoint folder (" DEFAULT_MODEL ")"}, TEXT, false},
     {{"revision", "REV", "the model's branch, tag or commit on the hub (main)"}, TEXT, false},
     {{"served_model_name", "NAME", "the model's name in requests and replies (MODEL)"}, TEXT, true},
+    {{"adapter", "DIR", "a PEFT LoRA folder or hub id, for requests that name no model"}, TEXT, false},
+    {{"lora_modules", "NAME=DIR...", "adapters that a request's \"model\" can name"}, TEXT, false},
     {{"dtype", "auto|float32", "float32 is slower, and closest to the reference (auto)"},
      {.choices = "[\"auto\", \"bfloat16\", \"float16\", \"half\", \"float32\", \"float\"]"}, false},
     {{"threads", "N", "CPU threads (one for each core that qvl may use)"}, COUNT(1024), false},
@@ -54,7 +56,14 @@ static const struct option {
     {{"top_k", "N", "sample from this many tokens; 0 for all (the checkpoint's)"}, {0}, true},
     {{"seed", "N", "makes sampling repeatable (fresh for each request)"}, {0}, true},
 
+    {{"allowed_local_media_path", "DIR", "the folder whose files a server's requests may read (none)"},
+     TEXT, false},
+    {{"allowed_media_domains", "HOST...", "the only hosts that media URLs may name (any)"}, TEXT, false},
+    {{"allow_private_media_urls", NULL, "let a server's requests fetch from loopback and private addresses"},
+     SWITCH, false},
+
     // For front ends to set.
+    {{"untrusted", NULL, NULL}, SWITCH, false}, // requests come from others: the allow options bind them
     {{"media_folder", "DIR", NULL}, TEXT, false},
     {{"interactive", NULL, NULL}, SWITCH, true},
 
@@ -63,8 +72,6 @@ static const struct option {
      {.choices = "[\"auto\", \"cpu\", \"cuda\"]", .supported = "[\"auto\", \"cpu\"]"}, false},
     {{"quant", "MODE", NULL}, UNSUPPORTED, false},
     {{"quantization", "MODE", NULL}, UNSUPPORTED, false},
-    {{"adapter", "DIR", NULL}, UNSUPPORTED, false},
-    {{"lora_modules", "NAME=DIR", NULL}, UNSUPPORTED, false},
     {{"tensor_parallel_size", "N", NULL}, ONE_RANK, false},
     {{"data_parallel_size", "N", NULL}, ONE_RANK, false},
     {{"pipeline_parallel_size", "N", NULL}, ONE_RANK, false},
@@ -77,6 +84,15 @@ static const struct option {
     {{"enable_chunked_prefill", NULL, NULL}, SWITCH, false},
     {{"enable_expert_parallel", NULL, NULL}, SWITCH, false},
     {{"enable_lora", NULL, NULL}, SWITCH, false},
+    {{"enable_tower_connector_lora", NULL, NULL}, SWITCH, false},
+    {{"fully_sharded_loras", NULL, NULL}, SWITCH, false},
+    {{"enable_auto_tool_choice", NULL, NULL}, SWITCH, false},
+    {{"enable_reasoning", NULL, NULL}, SWITCH, false},
+    {{"enable_prompt_tokens_details", NULL, NULL}, SWITCH, false},
+    {{"tool_call_parser", "NAME", NULL}, TEXT, false},
+    {{"reasoning_parser", "NAME", NULL}, TEXT, false},
+    {{"guided_decoding_backend", "NAME", NULL}, TEXT, false},
+    {{"lora_dtype", "DTYPE", NULL}, TEXT, false},
     {{"async_scheduling", NULL, NULL}, SWITCH, false},
     {{"disable_log_requests", NULL, NULL}, SWITCH, false},
     {{"disable_log_stats", NULL, NULL}, SWITCH, false},
