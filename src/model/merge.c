@@ -143,7 +143,7 @@ static void keep_gain(void *gains, int64_t row, const float *values, float gain)
 }
 
 static bool compute_gains(struct backend *backend, struct piece *piece, struct error *err) {
-    piece->gains = malloc(piece->extent.rows * sizeof *piece->gains);
+    piece->gains = calloc(piece->extent.rows + 1, sizeof *piece->gains);
     return piece->gains ? lora_visit_rows(backend, &piece->values, piece->extent.rows, piece->extent.width,
                                           &piece->lora, keep_gain, piece->gains, err)
                         : fail_memory(err);

@@ -172,7 +172,9 @@ static void on_notice(void *user, const char *text) {
 static json_t *probe_hub(int argc, char **argv, json_t *out, struct error *err) {
     struct watcher watcher = {out, argc > 4 ? strtoll(argv[4], NULL, 10) : INT64_MAX};
     struct reporter reporter = {on_progress, on_notice, &watcher};
-    enum hub_files files = strcmp(argv[1], "metadata") == 0 ? HUB_METADATA : HUB_EVERYTHING;
+    enum hub_files files = strcmp(argv[1], "metadata") == 0  ? HUB_METADATA
+                           : strcmp(argv[1], "adapter") == 0 ? HUB_ADAPTER
+                                                             : HUB_EVERYTHING;
     char folder[PATH_MAX];
     return hub_resolve(argv[2], argc > 3 ? argv[3] : NULL, files, &reporter, folder, err)
                ? json_string(folder)

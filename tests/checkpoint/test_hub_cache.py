@@ -399,3 +399,27 @@ def test_a_file_larger_than_the_disk_is_not_begun(fetch, hub, tmp_path):
     )
     fetch().assert_refused(Kind.IO, FIRST, "MB free", "HF_HOME")
     assert hub.downloads(FIRST) == []
+
+
+ADAPTER = {"adapter_config.json": b'{"peft_type": "LORA"}', "adapter_model.safetensors": b"weights"}
+
+
+def test_an_adapter_costs_its_two_files_and_then_works_offline(hub, fetch):
+    hub.publish(FILES | ADAPTER)
+    fetch(files="adapter", HF_HUB_OFFLINE="1").assert_refused(Kind.NOT_FOUND, "HF_HUB_OFFLINE")
+    assert contents(fetch(files="adapter")) == ADAPTER
+    assert contents(fetch(files="adapter", HF_HUB_OFFLINE="1")) == ADAPTER
+
+
+@pytest.mark.parametrize(
+    ("files", "kind", "words"),
+    [
+        (FILES, Kind.NOT_FOUND, "no adapter_config.json"),
+        ({"adapter_config.json": b"{}", "adapter_model.bin": b""}, Kind.UNSUPPORTED, "adapter_model.bin"),
+        (ADAPTER | {"adapter_config.json": b'{"peft_type": "IA3"}'}, Kind.UNSUPPORTED, "peft_type"),
+    ],
+)
+def test_an_adapter_that_cannot_run_costs_no_weights(hub, fetch, cache, files, kind, words):
+    hub.publish(files)
+    fetch(files="adapter").assert_refused(kind, words)
+    assert list(cache.rglob("adapter_model.safetensors")) == []

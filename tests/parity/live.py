@@ -1,5 +1,5 @@
-"""Compares qvl with live transformers: equal prompt ids, float32 log-probabilities within 1e-3, and a
-default mode whose mean KL from float32 is no larger than that of transformers in bfloat16."""
+"""Compares qvl with live transformers and PEFT: equal prompt ids, float32 log-probabilities within 1e-3,
+and a default mode whose mean KL from float32 is no larger than that of transformers in bfloat16."""
 
 import argparse
 import multiprocessing
@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from parity import cases
+from parity.live_adapters import ADAPTER_SUBJECTS, AdapterSubject, select_adapters
 from parity.scores import Reference, Result, compare, load_references, mean_kls
 from parity.subjects import SUBJECTS, Subject, select
 from support import media, sources
@@ -82,15 +83,32 @@ def check(subject: Subject, qvl: Program, cache: Path) -> bool | None:
         return report(subject.name, compare(qvl, checkpoint, requests, references))
 
 
+def check_adapter(subject: AdapterSubject, qvl: Program) -> bool:
+    results, merge_error = subject.measure(qvl, TOP)
+    serves, merges = report(subject.name, results), merge_error <= 1
+    print(
+        f"{subject.name:<36} merge   {merge_error:.2f} of one rounding  {'ok' if merges else 'FAIL'}",
+        flush=True,
+    )
+    return serves and merges
+
+
+def check_word(word: str, qvl: Program, cache: Path) -> list[bool | None]:
+    if adapters := select_adapters(word):
+        return [check_adapter(subject, qvl) for subject in adapters]
+    return [check(subject, qvl, cache) for subject in select(word)]
+
+
 def main() -> int:
     names = "names: " + ", ".join(subject.name for subject in SUBJECTS)
+    names += ", " + ", ".join(subject.name for subject in ADAPTER_SUBJECTS)
     parser = argparse.ArgumentParser(prog="parity", description=__doc__, epilog=names)
     parser.add_argument(
         "subjects",
         nargs="*",
-        default=["tiny", "wide", "real"],
+        default=["tiny", "wide", "real", "adapters"],
         metavar="SUBJECT",
-        help="a tier, a name, a pattern of names, a hub id or a folder (default: tiny wide real)",
+        help="a tier, a name, a pattern of names, a hub id or a folder (default: tiny wide real adapters)",
     )
     sources.add_location_arguments(parser)
     args = parser.parse_args()
@@ -100,6 +118,6 @@ def main() -> int:
 
     print(ROW.format("checkpoint", "case", "tokens", "float32 error", "default KL", "bf16 KL", "ratio", ""))
     qvl = Program(args.qvl.resolve(), QVL_TIMEOUT_S)
-    outcomes = [check(subject, qvl, args.cache) for word in args.subjects for subject in select(word)]
+    outcomes = [outcome for word in args.subjects for outcome in check_word(word, qvl, args.cache)]
     print(f"{outcomes.count(True)} passed, {outcomes.count(False)} failed, {outcomes.count(None)} skipped")
     return 0 if True in outcomes and False not in outcomes else 1

@@ -1,9 +1,9 @@
-"""Writes goldens/ from live transformers: `make goldens`."""
+"""Writes goldens/ from live transformers and PEFT: `make goldens`."""
 
 import tempfile
 from pathlib import Path
 
-from parity import golden_set
+from parity import adapter_set, golden_set, peft_reference
 from parity.reference import write_references
 
 
@@ -13,6 +13,8 @@ def main() -> None:
             checkpoint, requests = golden_set.write_inputs(name, Path(folder))
             write_references(golden_set.golden_path(name), checkpoint, requests, golden_set.TOP)
         print(golden_set.golden_path(name))
+    peft_reference.write_goldens()
+    print(adapter_set.GOLDEN)
 
 
 if __name__ == "__main__":

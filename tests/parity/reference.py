@@ -1,5 +1,6 @@
 """Scores requests with transformers, in float32 and in bfloat16."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ from support.program import Json
 from support.transformers_model import load_model
 
 CLIP_SAMPLING_FPS = 2
+
+Loader = Callable[[Path, str], Any]  # from a checkpoint and a dtype to a model
 
 
 class Float32Products(TorchDispatchMode):  # type: ignore[misc]
@@ -73,9 +76,9 @@ def model_inputs(processor: Any, request: Json) -> Any:
     return processor(text=[prompt], add_special_tokens=False, return_tensors="pt", **arguments)
 
 
-def score(checkpoint: Path, dtype: str, inputs: dict[str, Any]) -> dict[str, Any]:
+def score(load: Loader, checkpoint: Path, dtype: str, inputs: dict[str, Any]) -> dict[str, Any]:
     """Each case's log-probabilities for its last tokens: [SCORED_POSITIONS, vocabulary]."""
-    model = load_model(checkpoint, dtype)
+    model = load(checkpoint, dtype)
     logprobs = {}
     with torch.no_grad(), Float32Products() if dtype == "bfloat16" else nullcontext():
         for name, tensors in inputs.items():
@@ -84,10 +87,12 @@ def score(checkpoint: Path, dtype: str, inputs: dict[str, Any]) -> dict[str, Any
     return logprobs
 
 
-def write_references(path: Path, checkpoint: Path, cases: dict[str, Json], top: int) -> None:
+def compute_references(
+    checkpoint: Path, cases: dict[str, Json], top: int, load: Loader
+) -> dict[str, Reference]:
     processor = load_processor(checkpoint)
     inputs = {name: model_inputs(processor, request) for name, request in cases.items()}
-    float32, bfloat16 = score(checkpoint, "float32", inputs), score(checkpoint, "bfloat16", inputs)
+    float32, bfloat16 = (score(load, checkpoint, dtype, inputs) for dtype in ("float32", "bfloat16"))
     references = {}
     for name, tensors in inputs.items():
         ids = tensors["input_ids"][0]
@@ -98,4 +103,8 @@ def write_references(path: Path, checkpoint: Path, cases: dict[str, Json], top: 
             float32[name].gather(1, tokens).numpy(),
             bfloat16[name].gather(1, tokens).numpy(),
         )
-    save_references(path, references)
+    return references
+
+
+def write_references(path: Path, checkpoint: Path, cases: dict[str, Json], top: int) -> None:
+    save_references(path, compute_references(checkpoint, cases, top, load_model))

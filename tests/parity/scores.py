@@ -107,7 +107,7 @@ def judge(reference: Reference, float32_reply: Json, default_reply: Json) -> Res
 
 
 def compare(
-    qvl: Program, checkpoint: Path, cases: dict[str, Json], references: dict[str, Reference]
+    qvl: Program, checkpoint: Path, cases: dict[str, Json], references: dict[str, Reference], *flags: str
 ) -> dict[str, Result]:
     """Score every case in float32 and in the default mode."""
     # Twice as many as the reference kept, so that close ranks may swap.
@@ -115,8 +115,8 @@ def compare(
         case | {"max_tokens": 1, "return_token_ids": True, "prompt_logprobs": 2 * references[name].top}
         for name, case in cases.items()
     ]
-    float32 = qvl.batch(checkpoint, requests, "--dtype", "float32", status=None)
-    default = qvl.batch(checkpoint, requests, status=None)
+    float32 = qvl.batch(checkpoint, requests, *flags, "--dtype", "float32", status=None)
+    default = qvl.batch(checkpoint, requests, *flags, status=None)
     return {name: judge(references[name], a, b) for name, a, b in zip(cases, float32, default, strict=True)}
 
 
