@@ -5,4 +5,4 @@ qvl_layer(checkpoint
           safetensors.c safetensors_header.c settings.c shards.c
           rewrite.c staging.c
   USES base
-  PACKAGES libcurl libpcre2-8)
+  PACKAGES libpcre2-8)

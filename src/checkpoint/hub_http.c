@@ -2,13 +2,13 @@
 
 #include <curl/curl.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/http.h"
 #include "base/file.h"
 #include "base/json.h"
 
@@ -188,14 +188,8 @@ static int on_tick(void *user, curl_off_t total, curl_off_t done, curl_off_t to_
     return exchange->was_stopped;
 }
 
-static void start_curl(void) {
-    curl_global_init(CURL_GLOBAL_DEFAULT);
-}
-
 static bool open_curl(struct hub_client *client, struct error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_curl);
-    CURL *curl = client->curl = curl_easy_init();
+    CURL *curl = client->curl = http_client_create();
     const char *certificates = client->env->certificates;
     if (!curl || curl_easy_setopt(curl, CURLOPT_USERAGENT, "qvl/" QVL_VERSION) ||
         (certificates && curl_easy_setopt(curl, CURLOPT_CAINFO, certificates)))

@@ -1,10 +1,11 @@
 find_package(GIF REQUIRED) # giflib has no pkg-config file
 
 qvl_layer(media
-  SOURCES bmp.c container.c document.c exif.c ffmpeg.c fit.c format.c gif.c heif.c image.c jpeg.c pages.c
-          pdf.c png.c process.c resize.c source.c tiff_pages.c url.c video_decode.c video_probe.c webp.c
+  SOURCES address.c bmp.c confine.c container.c document.c exif.c ffmpeg.c fit.c format.c gif.c heif.c image.c
+          jpeg.c pages.c pdf.c png.c process.c resize.c source.c tiff_pages.c url.c video_decode.c
+          video_probe.c webp.c
   USES base
-  PACKAGES libcurl libexif libjpeg libpng libtiff-4 libwebp libwebpdemux
+  PACKAGES libexif libjpeg libpng libtiff-4 libwebp libwebpdemux
   LIBRARIES ${GIF_LIBRARIES})
 target_include_directories(qvl_media SYSTEM PRIVATE ${GIF_INCLUDE_DIRS})
 

@@ -69,8 +69,14 @@ static inline __attribute__((always_inline)) void blend_lanes(uint8_t *restrict 
         out[i] = (uint8_t)MIN(MAX(sums[i] >> FRACTION_BITS, 0), 255);
 }
 
-// Baseline x86 has no 32-bit vector multiply, so there the loader picks between two builds.
-#if defined(__x86_64__) && defined(__GLIBC__)
+// Baseline x86 has no 32-bit vector multiply, so there the loader picks between two builds. It does
+// so before ThreadSanitizer has started, which that cannot survive.
+#if defined(__has_feature)
+#if __has_feature(thread_sanitizer)
+#define UNDER_CLANG_TSAN
+#endif
+#endif
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__) && !defined(UNDER_CLANG_TSAN)
 #define ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
 #else
 #define ALSO_FOR_AVX2

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "media/confine.h"
 #include "media/url.h"
 
 static bool has_scheme(const char *reference, const char *scheme) {
@@ -82,14 +83,20 @@ static bool store(struct source *source, const char *data, size_t size, struct e
     return true;
 }
 
-static bool open_path(struct source *source, const char *path, const char *base_folder, struct error *err) {
+static bool open_path(struct source *source, const char *path, const struct source_policy *policy,
+                      struct error *err) {
+    const char *base_folder = policy->base_folder;
     char joined[PATH_MAX];
     bool relative = base_folder && *base_folder && *path != '/';
     if (!path_format(joined, err, "%s%s%s", relative ? base_folder : "", relative ? "/" : "", path))
         return false;
     struct stat info;
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    source->fd = open(joined, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    const int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
+    source->fd =
+        policy->only_folder ? confine_open(policy->only_folder, joined, flags, err) : open(joined, flags);
+    if (source->fd < 0 && policy->only_folder)
+        return false;
     if (source->fd < 0 || fstat(source->fd, &info) != 0)
         return relative ? fail_errno(err, "cannot open it in %s", base_folder)
                         : fail_errno(err, "cannot open");
@@ -102,7 +109,7 @@ static bool open_path(struct source *source, const char *path, const char *base_
 }
 
 // Takes file:/path, file:///path and file://localhost/path, and file://relative as qwen-vl-utils does.
-static bool open_file_url(struct source *source, const char *url, const char *base_folder,
+static bool open_file_url(struct source *source, const char *url, const struct source_policy *policy,
                           struct error *err) {
     const char *path = url + strlen(has_scheme(url, "file://localhost/") ? "file://localhost"
                                     : has_scheme(url, "file://")         ? "file://"
@@ -111,15 +118,16 @@ static bool open_file_url(struct source *source, const char *url, const char *ba
     char *decoded = curl_easy_unescape(NULL, path, 0, &length);
     if (!decoded)
         return fail_memory(err);
-    bool ok = strlen(decoded) == (size_t)length ? open_path(source, decoded, base_folder, err)
+    bool ok = strlen(decoded) == (size_t)length ? open_path(source, decoded, policy, err)
                                                 : fail(err, ERROR_INVALID, "the path holds a NUL");
     curl_free(decoded);
     return ok;
 }
 
-static bool open_url(struct source *source, const char *url, struct error *err) {
+static bool open_url(struct source *source, const char *url, const struct source_policy *policy,
+                     struct error *err) {
     struct buffer data = {0};
-    bool ok = (is_web_url(url) ? url_download(url, &data, err) : url_decode_data(url, &data, err)) &&
+    bool ok = (is_web_url(url) ? url_download(url, policy, &data, err) : url_decode_data(url, &data, err)) &&
               store(source, data.data, data.size, err);
     buffer_free(&data);
     return ok;
@@ -130,14 +138,15 @@ static bool open_reference(struct source *source, const char *reference, const s
     if (is_web_url(reference) && !policy->allow_urls)
         return fail(err, ERROR_INVALID, "media URLs are not allowed here; send a data: URL");
     if (is_web_url(reference) || has_scheme(reference, "data:"))
-        return open_url(source, reference, err);
+        return open_url(source, reference, policy, err);
     bool is_file_url = has_scheme(reference, "file:");
     if (!is_file_url && has_scheme(reference + strcspn(reference, ":/"), "://"))
         return fail(err, ERROR_UNSUPPORTED, "only file:, data:, http: and https: URLs are supported");
     if (!policy->allow_files)
-        return fail(err, ERROR_INVALID, "local files are not allowed here; send a data: URL");
-    return is_file_url ? open_file_url(source, reference, policy->base_folder, err)
-                       : open_path(source, reference, policy->base_folder, err);
+        return fail(err, ERROR_INVALID,
+                    "local files are not allowed without --allowed-local-media-path; send a data: URL");
+    return is_file_url ? open_file_url(source, reference, policy, err)
+                       : open_path(source, reference, policy, err);
 }
 
 static bool finish_opening(struct source *source, bool ok, struct error *err) {

@@ -17,6 +17,10 @@ struct source_policy {
     bool allow_files;        // paths and file: URLs
     bool allow_urls;         // http: and https:
     const char *base_folder; // of relative paths; NULL for the working directory
+    // The rest narrow what those allow.
+    const char *only_folder; // if set, files must lie within it, and it replaces the working directory
+    const char *only_hosts;  // if set, URLs and their redirects must name one of these: "a.org,10.0.0.5"
+    bool only_public;        // refuse loopback, private and reserved addresses, except of `only_hosts`
 };
 
 struct source {

@@ -1,9 +1,8 @@
 // The bytes behind a URL. Both append to `out`, which the caller frees even on failure.
 #pragma once
 
-#include "base/buffer.h"
-#include "base/error.h"
+#include "media/source.h"
 
 // The declared media type is ignored: content decides.
 bool url_decode_data(const char *url, struct buffer *out, struct error *err);
-bool url_download(const char *url, struct buffer *out, struct error *err);
+bool url_download(const char *url, const struct source_policy *policy, struct buffer *out, struct error *err);

@@ -4,6 +4,8 @@
 //   media_probe video INDICES REFERENCE... the probe, then those frames ("all", or "0,5,9") of each
 //   media_probe resize REFERENCE (HEIGHT WIDTH)...
 //   media_probe fit (FRAMES HEIGHT WIDTH FACTOR MIN_PIXELS MAX_PIXELS)...   0 frames is an image
+//
+// ONLY_FOLDER, ONLY_HOSTS and ONLY_PUBLIC in the environment narrow the source policy.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,8 +14,6 @@
 #include "media/document.h"
 #include "media/resize.h"
 #include "media/video.h"
-
-static const struct source_policy POLICY = {.allow_files = true, .allow_urls = true};
 
 static int integer(const char *text) {
     return (int)strtol(text, NULL, 10);
@@ -108,7 +108,12 @@ static void print_fit(char **args) {
 static void print_reference(const char *reference, char **argv) {
     struct source source;
     struct error err;
-    bool ok = source_open(&source, reference, &POLICY, &err);
+    const struct source_policy policy = {.allow_files = true,
+                                         .allow_urls = true,
+                                         .only_folder = getenv("ONLY_FOLDER"),
+                                         .only_hosts = getenv("ONLY_HOSTS"),
+                                         .only_public = getenv("ONLY_PUBLIC") != NULL};
+    bool ok = source_open(&source, reference, &policy, &err);
     if (ok) {
         ok = strcmp(argv[1], "pages") == 0   ? print_pages(&source, argv[2], &err)
              : strcmp(argv[1], "video") == 0 ? print_video(&source, argv[2], &err)

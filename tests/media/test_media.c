@@ -1,5 +1,6 @@
 #include "unit.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "media/address.h"
 #include "media/pages.h"
 #include "media/process.h"
 #include "media/source.h"
@@ -84,6 +86,47 @@ TEST(a_relative_path_starts_at_the_base_folder) {
     source_close(&absolute);
 }
 
+// Only the bytes are judged: no socket is opened.
+static void assert_addresses(const char *list, bool public) {
+    char text[INET6_ADDRSTRLEN];
+    for (int length; sscanf(list, "%45s%n", text, &length) == 1; list += length) {
+        struct sockaddr_in v4 = {.sin_family = AF_INET};
+        struct sockaddr_in6 v6 = {.sin6_family = AF_INET6};
+        bool is_v4 = inet_pton(AF_INET, text, &v4.sin_addr) == 1;
+        assert_true(is_v4 || inet_pton(AF_INET6, text, &v6.sin6_addr) == 1);
+        if (address_is_public(is_v4 ? (struct sockaddr *)&v4 : (struct sockaddr *)&v6) != public)
+            assert_string_equal(text, public ? "a reserved address" : "a public address");
+    }
+}
+
+TEST(reserved_addresses_are_not_public_in_any_form) {
+    assert_addresses("0.0.0.0 0.255.255.255 10.0.0.0 10.255.255.255 100.64.0.0 100.127.255.255 127.0.0.1 "
+                     "127.255.255.255 169.254.0.0 169.254.255.255 172.16.0.0 172.31.255.255 192.0.0.1 "
+                     "192.168.0.0 192.168.255.255 198.19.255.255 224.0.0.1 239.255.255.255 255.255.255.255 "
+                     ":: ::1 fc00:: fdff::1 fe80::1 febf::1 fec0::1 ff02::1 2001::1 2001:db8::1 "
+                     "::127.0.0.1 ::ffff:127.0.0.1 ::ffff:10.1.2.3 ::ffff:0:10.1.2.3 64:ff9b::192.168.1.1 "
+                     "64:ff9b:1::1 2002:7f00:1:: 2002:a9fe:1::1",
+                     false);
+    assert_false(address_is_public(&(struct sockaddr){.sa_family = AF_UNIX}));
+}
+
+TEST(the_addresses_next_to_reserved_ones_are_public) {
+    assert_addresses("1.0.0.0 9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 126.255.255.255 128.0.0.0 "
+                     "169.253.255.255 169.255.0.0 172.15.255.255 172.32.0.0 192.167.255.255 192.169.0.0 "
+                     "198.20.0.0 223.255.255.255 2001:200:: 2001:db9:: 2a00::1 ::ffff:11.0.0.0 "
+                     "64:ff9b::11.0.0.0 2002:b00::",
+                     true);
+}
+
+TEST(a_host_is_listed_only_by_its_whole_name) {
+    const char *hosts = "a.example, [::1] b.example";
+    assert_true(host_is_listed("A.Example", hosts) && host_is_listed("b.example", hosts));
+    assert_true(host_is_listed("[::1]", hosts) && host_is_listed("[::1]", "::1"));
+    const char *others[] = {"", "example", "x.a.example", "a.example.x", "a.exam"};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        assert_false(host_is_listed(others[i], hosts));
+}
+
 TEST(a_long_name_keeps_its_end_and_whole_characters) {
     struct buffer path = {0};
     for (int i = 0; i < 300; i++)
@@ -138,6 +181,9 @@ int main(void) {
         cmocka_unit_test(a_misspelt_selection_is_an_error),
         cmocka_unit_test(a_zeroed_policy_allows_only_data_urls),
         cmocka_unit_test(a_relative_path_starts_at_the_base_folder),
+        cmocka_unit_test(reserved_addresses_are_not_public_in_any_form),
+        cmocka_unit_test(the_addresses_next_to_reserved_ones_are_public),
+        cmocka_unit_test(a_host_is_listed_only_by_its_whole_name),
         cmocka_unit_test(a_long_name_keeps_its_end_and_whole_characters),
         cmocka_unit_test(a_program_reads_the_source_and_may_log_without_end),
         cmocka_unit_test(a_program_past_its_limits_is_ended),
