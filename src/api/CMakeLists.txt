@@ -1,5 +1,5 @@
 qvl_layer(api
-  SOURCES choice.c export.c fingerprint.c inspect.c instance.c logprobs.c merge.c options.c params.c reply.c request.c
+  SOURCES adapters.c choice.c export.c fingerprint.c inspect.c instance.c logprobs.c merge.c options.c params.c reply.c request.c
           rule.c schema.c scores.c
   USES base checkpoint engine media prompt text
   PACKAGES libutf8proc)

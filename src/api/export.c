@@ -101,6 +101,14 @@ char *export_json(json_t *value, struct error *err) {
     return text;
 }
 
+char *export_result(json_t *value, qvl_error *err) {
+    struct error cause;
+    char *text = export_json(value, &cause);
+    if (!text)
+        export_error(err, &cause);
+    return text;
+}
+
 json_t *with_member(json_t *object, const char *key, json_t *value) {
     if (json_object_set_new(object, key, value) == 0)
         return object;

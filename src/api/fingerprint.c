@@ -7,16 +7,27 @@
 #include "api/export.h"
 #include "api/instance.h"
 
+// An adapter counts by its content, wherever it came from.
+static json_t *with_adapters(json_t *identity, const qvl_engine *engine) {
+    json_t *adapters = adapters_list(engine), *named = adapters ? json_object() : NULL;
+    for (size_t i = 0; i < json_array_size(adapters); i++) {
+        const json_t *adapter = json_array_get(adapters, i);
+        json_t *version = json_incref(json_member(adapter, "weight_version"));
+        if (json_is_true(json_member(adapter, "default")))
+            identity = with_member(identity, "adapter", version);
+        else
+            named = with_member(named, json_string_value(json_member(adapter, "name")), version);
+    }
+    json_decref(adapters);
+    return with_member(identity, "lora_modules", named);
+}
+
 char *qvl_fingerprint(const qvl_engine *engine, qvl_error *err) {
     json_t *identity = options_affecting_replies(&engine->options);
     identity =
         with_member(identity, "dtype", json_string(engine->engine_options.float32 ? "float32" : "auto"));
     identity = with_member(identity, "weights", json_string(engine->weight_version));
-    struct error cause;
-    char *text = export_json(identity, &cause);
-    if (!text)
-        export_error(err, &cause);
-    return text;
+    return export_result(with_adapters(identity, engine), err);
 }
 
 static bool names_media(const char *key) {

@@ -35,11 +35,40 @@ static json_t *describe(const qvl_engine *instance) {
 }
 
 char *qvl_describe(const qvl_engine *engine, qvl_error *err) {
-    struct error cause;
-    char *text = export_json(describe(engine), &cause);
-    if (!text)
-        export_error(err, &cause);
-    return text;
+    return export_result(describe(engine), err);
+}
+
+// `adapter` is an item of adapters_list, or NULL for the base model.
+static json_t *describe_model(const qvl_engine *instance, const json_t *adapter, bool is_default) {
+    const struct model_config *config = &instance->config;
+    json_t *entry =
+        json_pack("{ss ss sI ss so ss?}", "id",
+                  adapter ? json_string_value(json_member(adapter, "name")) : instance->name, "object",
+                  "model", "created", (json_int_t)instance->created, "owned_by", "qvl", "root",
+                  adapter ? json_incref(json_member(adapter, "source"))
+                          : export_string(options_model(&instance->options)),
+                  "parent", adapter ? instance->name : NULL);
+    entry = with_member(entry, "max_model_len", json_integer(instance->plan.max_model_len));
+    entry = with_member(entry, "weight_version",
+                        adapter ? json_incref(json_member(adapter, "weight_version"))
+                                : json_string(instance->weight_version));
+    entry = with_member(entry, "device", json_string("cpu"));
+    entry = with_member(entry, "vision", json_boolean(config->has_tower));
+    entry = with_member(entry, "coordinates",
+                        config->has_tower ? json_string(prompt_coordinates(config)) : json_null());
+    return with_member(entry, "default", json_boolean(is_default));
+}
+
+char *qvl_models(const qvl_engine *engine, qvl_error *err) {
+    json_t *adapters = adapters_list(engine), *data = adapters ? json_array() : NULL;
+    data = with_item(data, describe_model(engine, NULL, !options_string(&engine->options, "adapter")));
+    for (size_t i = 0; i < json_array_size(adapters); i++) {
+        const json_t *adapter = json_array_get(adapters, i);
+        data =
+            with_item(data, describe_model(engine, adapter, json_is_true(json_member(adapter, "default"))));
+    }
+    json_decref(adapters);
+    return export_result(with_member(json_pack("{ss}", "object", "list"), "data", data), err);
 }
 
 static json_t *describe_prompt(const qvl_engine *instance, const char *request, struct error *err) {

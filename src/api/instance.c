@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "api/export.h"
 #include "base/file.h"
@@ -37,6 +38,8 @@ void instance_retain(qvl_engine *instance) {
 void instance_release(qvl_engine *instance) {
     if (!instance || atomic_fetch_sub(&instance->references, 1) > 1)
         return;
+    adapters_destroy(instance->adapters);
+    engine_destroy(instance->engine);
     if (instance->template)
         template_destroy(instance->template);
     if (instance->tokenizer)
@@ -111,12 +114,15 @@ static bool load_weights(qvl_engine *instance, struct error *err) {
                       "this machine has a GPU, but this version of qvl uses only the CPU");
     instance->engine = engine_create(instance->folder, &instance->config, &instance->engine_options,
                                      &instance->reporter, err);
-    return instance->engine != NULL;
+    instance->created = time(NULL);
+    return instance->engine && adapters_load_located(instance, err);
 }
 
 static bool load(qvl_engine *instance, enum hub_files files, struct error *err) {
     const qvl_options *options = &instance->options;
-    if (!hub_resolve(options_model(options), options_string(options, "revision"), files, &instance->reporter,
+    instance->adapters = adapters_create(err);
+    if (!instance->adapters || (files == HUB_EVERYTHING && !adapters_locate(instance, err)) ||
+        !hub_resolve(options_model(options), options_string(options, "revision"), files, &instance->reporter,
                      instance->folder, err) ||
         !config_load(instance->folder, &instance->config, err) || !load_text(instance, err) ||
         !make_plan(instance, err) || (files == HUB_EVERYTHING && !load_weights(instance, err)))
@@ -146,6 +152,7 @@ qvl_engine *qvl_open(const qvl_options *options, qvl_error *err) {
 void qvl_close(qvl_engine *engine) {
     if (!engine)
         return;
+    adapters_unload_all(engine->adapters);
     engine_destroy(engine->engine);
     engine->engine = NULL;
     instance_release(engine);

@@ -1,10 +1,11 @@
-// One opened model: all that stands between JSON and the engine's tokens. It never changes once it
-// is open, and lasts until the caller and every request have let go of it.
+// One opened model: all that stands between JSON and the engine's tokens. Once it is open only
+// its adapters and metrics change. It lasts until the caller and every request have let go of it.
 #pragma once
 
 #include <limits.h>
 #include <stdatomic.h>
 
+#include "api/adapters.h"
 #include "api/options.h"
 #include "engine/engine.h"
 #include "media/source.h"
@@ -27,6 +28,8 @@ struct qvl_engine {
 
     // Only with weights.
     char weight_version[17];
+    int64_t created;
+    struct adapters *adapters;
     struct engine *engine; // NULL again after qvl_close
 };
 

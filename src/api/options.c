@@ -186,6 +186,32 @@ static json_t *parse_value(enum rule_type type, const char *text) {
     return json_string_nocheck(text); // a path need not be UTF-8
 }
 
+// NAME=DIR, or vLLM's {"name": ..., "path": ..., "base_model_name": ...}, to the latter.
+static json_t *parse_module(const char *text) {
+    const char *equals = strchr(text, '=');
+    if (text[strspn(text, " \t\r\n")] == '{' || !equals)
+        return json_loads(text, JSON_REJECT_DUPLICATES, NULL);
+    return json_pack("{ss% so}", "name", text, (size_t)(equals - text), "path",
+                     json_string_nocheck(equals + 1));
+}
+
+static bool check_module(const json_t *module, const char *spelling, const char *text, struct error *err) {
+    if (json_string_length(json_member(module, "name")) && json_string_length(json_member(module, "path")))
+        return true;
+    return fail(err, ERROR_INVALID, "%s must be NAME=DIR or {\"name\": NAME, \"path\": DIR}, not \"%s\"",
+                spelling, text);
+}
+
+// Takes over `value`.
+static bool store(qvl_options *options, const qvl_option_info *info, json_t *value) {
+    if (!info->value || !strstr(info->value, "..."))
+        return json_object_set_new(options->values, info->name, value) == 0;
+    json_t *list = json_object_get(options->values, info->name);
+    if (list)
+        return json_array_append_new(list, value) == 0;
+    return json_object_set_new(options->values, info->name, with_item(json_array(), value)) == 0;
+}
+
 static bool set_option(qvl_options *options, const char *spelling, const char *text, struct error *err) {
     const struct option *option = find_option(spelling);
     if (!option)
@@ -194,12 +220,14 @@ static bool set_option(qvl_options *options, const char *spelling, const char *t
     if (strcmp(name, "pages") == 0 && !pages_check(text, err))
         return fail_within(err, "%s", spelling);
     const struct rule *rule = schema_rule(name) ? schema_rule(name) : &option->rule;
-    json_t *value = parse_value(rule->type, text);
-    if (value && !rule_check(rule, spelling, value, err)) {
+    bool is_module = strcmp(name, "lora_modules") == 0;
+    json_t *value = is_module ? parse_module(text) : parse_value(rule->type, text);
+    if (is_module ? !check_module(value, spelling, text, err)
+                  : value && !rule_check(rule, spelling, value, err)) {
         json_decref(value);
         return false;
     }
-    return json_object_set_new(options->values, name, value) == 0 || fail_memory(err);
+    return store(options, &option->info, value) || fail_memory(err);
 }
 
 bool qvl_options_set(qvl_options *options, const char *name, const char *value, qvl_error *err) {
@@ -220,6 +248,10 @@ double options_number(const qvl_options *options, const char *name) {
 
 const char *options_string(const qvl_options *options, const char *name) {
     return json_string_value(json_object_get(options->values, name));
+}
+
+const json_t *options_list(const qvl_options *options, const char *name) {
+    return json_object_get(options->values, name);
 }
 
 bool options_switch(const qvl_options *options, const char *name) {

@@ -14,6 +14,7 @@ struct qvl_options {
 int64_t options_integer(const qvl_options *options, const char *name);
 double options_number(const qvl_options *options, const char *name);
 const char *options_string(const qvl_options *options, const char *name);
+const json_t *options_list(const qvl_options *options, const char *name);
 bool options_switch(const qvl_options *options, const char *name);
 bool options_equal(const qvl_options *options, const char *name, const char *value);
 

@@ -34,15 +34,6 @@ static bool is_on(const struct fields *fields, const char *name) {
     return json_is_true(field(fields, name));
 }
 
-static bool check_model(const qvl_engine *instance, const json_t *body, struct error *err) {
-    const char *model = json_string_value(json_member(body, "model"));
-    if (!model || strcmp(model, instance->name) == 0 || strcmp(model, options_model(&instance->options)) == 0)
-        return true;
-    return fail(err, ERROR_NOT_FOUND,
-                "model \"%s\" is not loaded: this is \"%s\". Leave \"model\" out, or set --served-model-name",
-                model, instance->name);
-}
-
 static bool read_sampling(struct sampling *sampling, const struct fields *fields,
                           const struct generation_config *checkpoint, struct error *err) {
     int64_t top_k = integer_or(fields, "top_k", checkpoint->top_k);
@@ -173,8 +164,7 @@ bool params_read(struct params *params, const qvl_engine *instance, const json_t
         .stream = is_on(&fields, "stream"),
         .stream_usage = json_is_true(json_member(field(&fields, "stream_options"), "include_usage")),
     };
-    return check_model(instance, body, err) &&
-           read_sampling(&params->job.sampling, &fields, &instance->config.generation, err) &&
+    return read_sampling(&params->job.sampling, &fields, &instance->config.generation, err) &&
            read_biases(params, json_member(body, "logit_bias"), instance->config.decoder.vocab_size, err) &&
            read_lengths(&params->job, &fields, instance->plan.max_model_len, err) &&
            read_stops(params, field(&fields, "stop"), err) &&

@@ -26,7 +26,8 @@ static bool start_choices(struct reply *reply, struct error *err) {
 bool reply_prepare(struct reply *reply, const qvl_engine *instance, const char *request, struct error *err) {
     reply->instance = instance;
     json_t *body = schema_parse(request, err);
-    bool ok = body && params_read(&reply->params, instance, body, err) && start_choices(reply, err) &&
+    bool ok = body && adapters_pick(instance, json_member(body, "model"), &reply->pick, err) &&
+              params_read(&reply->params, instance, body, err) && start_choices(reply, err) &&
               prompt_build(&instance->prompts, body, &reply->prompt, &reply->media, err);
     json_decref(body);
     return ok;
@@ -81,7 +82,7 @@ static json_t *choice_json(const struct reply *reply, int index, int64_t first, 
 // Consumes `choices`.
 static json_t *frame(const struct reply *reply, const char *kind, json_t *choices) {
     json_t *object = json_pack("{ss ss sI ss}", "id", reply->id, "object", kind, "created",
-                               (json_int_t)reply->created, "model", reply->instance->name);
+                               (json_int_t)reply->created, "model", reply->pick.name);
     return with_member(object, "choices", choices);
 }
 
@@ -102,7 +103,7 @@ static json_t *with_extras(json_t *object, const struct reply *reply) {
     if (reply->params.job.prompt_logprobs >= 0)
         object = with_member(object, "prompt_logprobs",
                              logprobs_of_prompt(reply->instance->tokenizer, &reply->prompt_scores));
-    object = with_member(object, "weight_version", json_string(reply->instance->weight_version));
+    object = with_member(object, "weight_version", json_string(reply->pick.weight_version));
     return with_member(object, "media", json_incref(reply->media));
 }
 

@@ -6,6 +6,7 @@
 
 struct reply {
     const qvl_engine *instance;
+    struct pick pick;
     struct params params;
     char id[48];
     int64_t created;

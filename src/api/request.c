@@ -119,6 +119,7 @@ static bool start(qvl_request *request, const char *text, struct error *err) {
     if (!reply_prepare(&request->reply, request->instance, text, err))
         return false;
     struct engine_request job = request->reply.params.job;
+    job.adapter = request->reply.pick.adapter;
     job.prompt = &request->reply.prompt;
     job.listener = (struct engine_listener){
         .progress = on_progress,
@@ -134,12 +135,19 @@ static bool start(qvl_request *request, const char *text, struct error *err) {
 qvl_request *qvl_submit(qvl_engine *engine, const char *request, qvl_error *err) {
     struct error cause;
     qvl_request *handle = create(engine);
-    if (handle ? start(handle, request, &cause) : fail_memory(&cause))
+    bool ok = handle ? start(handle, request, &cause) : fail_memory(&cause);
+    if (handle)
+        engine_release_adapter(handle->reply.pick.adapter);
+    if (ok)
         return handle;
     if (handle)
         destroy(handle);
     export_error(err, &cause);
     return NULL;
+}
+
+bool qvl_request_streams(const qvl_request *request) {
+    return request->reply.params.stream;
 }
 
 int64_t qvl_request_prompt_tokens(const qvl_request *request) {

@@ -9,11 +9,15 @@ static json_t *describe_size(struct extent size) {
     return json_pack("{sisi}", "width", size.width, "height", size.height);
 }
 
+const char *prompt_coordinates(const struct model_config *config) {
+    return config->processor.boxes == BOXES_PER_MILLE ? "per_mille" : "resized_pixels";
+}
+
 // A coordinate that the model writes, times its scale, is a pixel of the original.
-static json_t *describe_boxes(enum box_convention convention, const struct item_plan *plan) {
-    bool per_mille = convention == BOXES_PER_MILLE;
+static json_t *describe_boxes(const struct model_config *config, const struct item_plan *plan) {
+    bool per_mille = config->processor.boxes == BOXES_PER_MILLE;
     struct extent range = per_mille ? (struct extent){1000, 1000} : plan->resized;
-    return json_pack("{sssfsf}", "coordinates", per_mille ? "per_mille" : "resized_pixels", "scale_x",
+    return json_pack("{sssfsf}", "coordinates", prompt_coordinates(config), "scale_x",
                      (double)plan->original.width / range.width, "scale_y",
                      (double)plan->original.height / range.height);
 }
@@ -23,7 +27,7 @@ static json_t *describe_plan(const struct model_config *config, const struct ite
     return json_pack("{sssssssososIso}", "type", media_kind_name(plan->kind), "field", plan->field, "source",
                      plan->source, "original_size", describe_size(plan->original), "resized_size",
                      describe_size(plan->resized), "tokens", (json_int_t)tokens, "boxes",
-                     describe_boxes(config->processor.boxes, plan));
+                     describe_boxes(config, plan));
 }
 
 static bool check_room(const struct items *items, const struct item_plan *plan, int64_t tokens,

@@ -44,6 +44,9 @@ bool prompt_build(const struct prompt_context *context, const json_t *request, s
 // Whether prompt_build reads this member of a request.
 bool prompt_reads_field(const char *name);
 
+// What the model's boxes and points are measured in: "per_mille" or "resized_pixels".
+const char *prompt_coordinates(const struct model_config *config);
+
 // Appends the text that the model sees, with each run of pads shortened to "<|image_pad|>×961".
 bool prompt_describe(const struct prompt_context *context, const struct prompt *prompt, struct buffer *text,
                      struct error *err);

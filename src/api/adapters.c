@@ -1,0 +1,239 @@
+#include "api/adapters.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/export.h"
+#include "api/instance.h"
+#include "checkpoint/hub.h"
+
+struct entry {
+    struct entry *next;
+    struct pick pick;
+    char source[PATH_MAX]; // as it was given, in valid UTF-8
+    char folder[PATH_MAX];
+    bool is_default;
+};
+
+struct adapters {
+    pthread_mutex_t lock;
+    struct entry *first; // in order of arrival
+    int count;
+};
+
+struct adapters *adapters_create(struct error *err) {
+    struct adapters *adapters = calloc(1, sizeof *adapters);
+    if (adapters)
+        pthread_mutex_init(&adapters->lock, NULL);
+    else
+        (void)fail_memory(err);
+    return adapters;
+}
+
+static void entry_destroy(struct entry *entry) {
+    if (entry)
+        engine_release_adapter(entry->pick.adapter);
+    free(entry);
+}
+
+void adapters_unload_all(struct adapters *adapters) {
+    while (adapters && adapters->first) {
+        struct entry *entry = adapters->first;
+        adapters->first = entry->next;
+        entry_destroy(entry);
+    }
+}
+
+void adapters_destroy(struct adapters *adapters) {
+    adapters_unload_all(adapters);
+    if (adapters)
+        pthread_mutex_destroy(&adapters->lock);
+    free(adapters);
+}
+
+// The link to the entry of this name, or the empty link at the end. Called with the lock held.
+static struct entry **find(struct adapters *adapters, const char *name) {
+    struct entry **link = &adapters->first;
+    while (*link && strcmp((*link)->pick.name, name) != 0)
+        link = &(*link)->next;
+    return link;
+}
+
+static bool names_base(const qvl_engine *instance, const char *name) {
+    return strcmp(name, instance->name) == 0 || strcmp(name, options_model(&instance->options)) == 0;
+}
+
+// Called with the lock held.
+static bool fail_unknown(const qvl_engine *instance, const char *what, const char *name, struct error *err) {
+    struct buffer names = {0};
+    for (const struct entry *entry = instance->adapters->first; entry; entry = entry->next)
+        buffer_printf(&names, "%s\"%s\"", names.size ? ", " : ", with the adapters ", entry->pick.name);
+    error_set(err, ERROR_NOT_FOUND, "%s \"%.200s\" is not loaded: this is \"%s\"%s", what, name,
+              instance->name, names.size ? names.data : ", with no adapters");
+    buffer_free(&names);
+    return false;
+}
+
+// ---- Loading
+
+// Called with the lock held.
+static bool check_room(const qvl_engine *instance, const char *name, bool replace, struct error *err) {
+    if (!*name || strlen(name) >= PATH_MAX)
+        return fail(err, ERROR_INVALID, "an adapter's name must have 1 to %d bytes", PATH_MAX - 1);
+    if (names_base(instance, name))
+        return fail(err, ERROR_INVALID, "\"%s\" names the base model; give the adapter another name", name);
+    if (*find(instance->adapters, name))
+        return replace || fail(err, ERROR_INVALID,
+                               "an adapter named \"%s\" is already loaded; replace it with load_inplace, or "
+                               "choose another name",
+                               name);
+    return instance->adapters->count < ADAPTERS_MAX ||
+           fail(err, ERROR_INVALID, "%d adapters are loaded, which is the limit; unload one", ADAPTERS_MAX);
+}
+
+static struct entry *locate(const qvl_engine *instance, const char *name, const char *source, bool replace,
+                            struct error *err) {
+    struct entry *entry = calloc(1, sizeof *entry);
+    if (!entry) {
+        (void)fail_memory(err);
+        return NULL;
+    }
+    export_text(entry->pick.name, sizeof entry->pick.name, name);
+    export_text(entry->source, sizeof entry->source, source);
+    pthread_mutex_lock(&instance->adapters->lock);
+    bool ok = check_room(instance, name, replace, err);
+    pthread_mutex_unlock(&instance->adapters->lock);
+    if (ok && hub_resolve(source, NULL, HUB_ADAPTER, &instance->reporter, entry->folder, err))
+        return entry;
+    free(entry);
+    return NULL;
+}
+
+static bool load(const qvl_engine *instance, struct entry *entry, struct error *err) {
+    struct pick *pick = &entry->pick;
+    pick->adapter = engine_load_adapter(instance->engine, entry->folder, err);
+    if (!pick->adapter)
+        return false;
+    char hex[65];
+    digest_to_hex(engine_adapter_digest(pick->adapter), hex);
+    snprintf(pick->weight_version, sizeof pick->weight_version, "%s+%.16s", instance->weight_version, hex);
+    return true;
+}
+
+// Takes over `entry`. The room is checked again, since another thread may have taken it meanwhile.
+static bool publish(const qvl_engine *instance, struct entry *entry, bool replace, struct error *err) {
+    struct adapters *adapters = instance->adapters;
+    struct entry *unused = entry;
+    pthread_mutex_lock(&adapters->lock);
+    bool ok = check_room(instance, entry->pick.name, replace, err);
+    if (ok) {
+        struct entry **link = find(adapters, entry->pick.name);
+        unused = *link;
+        entry->next = unused ? unused->next : NULL;
+        entry->is_default |= unused && unused->is_default;
+        adapters->count += !unused;
+        *link = entry;
+    }
+    pthread_mutex_unlock(&adapters->lock);
+    entry_destroy(unused);
+    return ok;
+}
+
+bool adapters_locate(const qvl_engine *instance, struct error *err) {
+    const char *source = options_string(&instance->options, "adapter");
+    if (source) {
+        struct entry *entry = locate(instance, source, source, false, err);
+        if (entry)
+            entry->is_default = true;
+        if (!entry || !publish(instance, entry, false, err))
+            return false;
+    }
+    const json_t *modules = options_list(&instance->options, "lora_modules");
+    for (size_t i = 0; i < json_array_size(modules); i++) {
+        const json_t *module = json_array_get(modules, i);
+        const char *name = json_string_value(json_member(module, "name"));
+        struct entry *entry =
+            locate(instance, name, json_string_value(json_member(module, "path")), false, err);
+        if (!entry || !publish(instance, entry, false, err))
+            return fail_within(err, "--lora-modules %s", name);
+    }
+    return true;
+}
+
+bool adapters_load_located(const qvl_engine *instance, struct error *err) {
+    for (struct entry *entry = instance->adapters->first; entry; entry = entry->next)
+        if (!load(instance, entry, err))
+            return false;
+    return true;
+}
+
+bool qvl_load_adapter(qvl_engine *engine, const char *name, const char *source, bool replace,
+                      qvl_error *err) {
+    struct error cause;
+    struct entry *entry = locate(engine, name, source, replace, &cause);
+    if (!entry || !load(engine, entry, &cause))
+        entry_destroy(entry);
+    else if (publish(engine, entry, replace, &cause))
+        return true;
+    export_loading_error(err, &cause);
+    return false;
+}
+
+bool qvl_unload_adapter(qvl_engine *engine, const char *name, qvl_error *err) {
+    struct adapters *adapters = engine->adapters;
+    struct error cause;
+    pthread_mutex_lock(&adapters->lock);
+    struct entry **link = find(adapters, name), *entry = *link;
+    bool ok = entry || fail_unknown(engine, "adapter", name, &cause);
+    if (ok && entry->is_default)
+        ok = fail(&cause, ERROR_INVALID,
+                  "\"%s\" answers the requests that name no model, so it can be replaced but not unloaded",
+                  name);
+    if (ok) {
+        *link = entry->next;
+        adapters->count--;
+    }
+    pthread_mutex_unlock(&adapters->lock);
+    if (ok)
+        entry_destroy(entry);
+    else
+        export_error(err, &cause);
+    return ok;
+}
+
+// ---- Requests
+
+bool adapters_pick(const qvl_engine *instance, const json_t *model, struct pick *pick, struct error *err) {
+    struct adapters *adapters = instance->adapters;
+    const char *name = json_string_value(model);
+    pick->adapter = NULL;
+    snprintf(pick->name, sizeof pick->name, "%s", instance->name);
+    snprintf(pick->weight_version, sizeof pick->weight_version, "%s", instance->weight_version);
+    if (name && strlen(name) != json_string_length(model))
+        return fail(err, ERROR_INVALID, "model cannot hold \\u0000");
+    if (name && names_base(instance, name))
+        return true;
+
+    pthread_mutex_lock(&adapters->lock);
+    const struct entry *entry = name ? *find(adapters, name) : adapters->first; // a default comes first
+    if (entry && (name || entry->is_default)) {
+        *pick = entry->pick;
+        engine_hold_adapter(pick->adapter);
+    }
+    bool ok = entry || !name || fail_unknown(instance, "model", name, err);
+    pthread_mutex_unlock(&adapters->lock);
+    return ok;
+}
+
+json_t *adapters_list(const qvl_engine *instance) {
+    json_t *list = json_array();
+    pthread_mutex_lock(&instance->adapters->lock);
+    for (const struct entry *entry = instance->adapters->first; entry; entry = entry->next)
+        list = with_item(list, json_pack("{ss ss ss sb}", "name", entry->pick.name, "source", entry->source,
+                                         "weight_version", entry->pick.weight_version, "default",
+                                         entry->is_default));
+    pthread_mutex_unlock(&instance->adapters->lock);
+    return list;
+}

@@ -1,0 +1,35 @@
+// The adapters that requests can name. Any thread may call, until adapters_unload_all.
+#pragma once
+
+#include <limits.h>
+
+#include "api/options.h"
+#include "engine/engine.h"
+
+enum {
+    ADAPTERS_MAX = 1024,
+    WEIGHT_VERSION_BYTES = 16 + 1 + 16 + 1, // the checkpoint's digest, then "+" and the adapter's
+};
+
+// The weights that answer a request.
+struct pick {
+    struct adapter *adapter; // a hold, for engine_release_adapter; NULL for the base model
+    char name[PATH_MAX];
+    char weight_version[WEIGHT_VERSION_BYTES];
+};
+
+struct adapters;
+
+struct adapters *adapters_create(struct error *err);
+void adapters_destroy(struct adapters *adapters); // accepts NULL
+
+// Finds the adapters that the options name, so that a wrong one fails before the model is fetched.
+bool adapters_locate(const qvl_engine *instance, struct error *err);
+// Loads them, once the engine runs.
+bool adapters_load_located(const qvl_engine *instance, struct error *err);
+void adapters_unload_all(struct adapters *adapters);
+
+// `model` is a request's field of that name, or NULL.
+bool adapters_pick(const qvl_engine *instance, const json_t *model, struct pick *pick, struct error *err);
+// A new array of {"name", "source", "weight_version", "default"}, or NULL when out of memory.
+json_t *adapters_list(const qvl_engine *instance);
