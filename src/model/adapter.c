@@ -60,11 +60,6 @@ static bool pack_b(struct packer *packer, const struct matrix_shape *shape, cons
     return pack(packer, &packer->override->b, &sources[0], &sources[1]);
 }
 
-static void keep_gain(void *gains, int64_t row, const float *values, float gain) {
-    (void)values;
-    ((float *)gains)[row] = gain;
-}
-
 static bool pack_gains(struct packer *packer, const struct matrix_shape *shape, const struct source *weights,
                        const struct lora *loras) {
     int64_t rows = matrix_rows(shape);
@@ -76,8 +71,8 @@ static bool pack_gains(struct packer *packer, const struct matrix_shape *shape, 
         if (!loras[part].magnitude.data)
             continue;
         has_dora = true;
-        ok = lora_visit_rows(packer->backend, &weights[part], shape->part_rows[part], shape->inputs,
-                             &loras[part], keep_gain, gains + row, packer->err);
+        ok = lora_compute_gains(packer->backend, gains + row, &weights[part], shape->part_rows[part],
+                                shape->inputs, &loras[part], packer->err);
     }
     struct source source = floats_source(gains, rows);
     return ok && (!has_dora || upload(packer, &packer->override->gains, &source, 1, rows));

@@ -137,15 +137,10 @@ static bool changes_pair_alike(const struct merge *merge) {
            source_equal(&a.values, &b.values, a.extent.rows, a.extent.width);
 }
 
-static void keep_gain(void *gains, int64_t row, const float *values, float gain) {
-    (void)values;
-    ((float *)gains)[row] = gain;
-}
-
 static bool compute_gains(struct backend *backend, struct piece *piece, struct error *err) {
     piece->gains = calloc(piece->extent.rows + 1, sizeof *piece->gains);
-    return piece->gains ? lora_visit_rows(backend, &piece->values, piece->extent.rows, piece->extent.width,
-                                          &piece->lora, keep_gain, piece->gains, err)
+    return piece->gains ? lora_compute_gains(backend, piece->gains, &piece->values, piece->extent.rows,
+                                             piece->extent.width, &piece->lora, err)
                         : fail_memory(err);
 }
 
