@@ -50,3 +50,13 @@ bool lora_visit_rows(struct backend *backend, const struct source *weight, int64
     free(values);
     return ok;
 }
+
+static void keep_gain(void *gains, int64_t row, const float *values, float gain) {
+    (void)values;
+    ((float *)gains)[row] = gain;
+}
+
+bool lora_compute_gains(struct backend *backend, float *gains, const struct source *weight, int64_t rows,
+                        int64_t inputs, const struct lora *lora, struct error *err) {
+    return lora_visit_rows(backend, weight, rows, inputs, lora, keep_gain, gains, err);
+}
