@@ -66,8 +66,9 @@ def parameters(checkpoint: Path) -> Tensors:
     stored.setdefault("lm_head.weight", stored["model.embed_tokens.weight"])
     hidden = stored["lm_head.weight"].shape[1]
     for name in [name for name in stored if name.endswith("experts.down_proj")]:
-        if stored[name].shape[1] != hidden:
-            for fused in (name, name.replace("down_proj", "gate_up_proj")):
+        gate_up = name.replace("down_proj", "gate_up_proj")
+        if (stored[name].shape[1], stored[gate_up].shape[2]) != (hidden, hidden):
+            for fused in (name, gate_up):
                 stored[fused] = stored[fused].swapaxes(1, 2)
     if not any(name.startswith("visual.") for name in stored):
         return stored
