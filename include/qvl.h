@@ -125,7 +125,8 @@ QVL_API bool qvl_load_adapter(qvl_engine *engine, const char *name, const char *
 QVL_API bool qvl_unload_adapter(qvl_engine *engine, const char *name, qvl_error *err);
 // JSON: OpenAI's model list, with the base model first and then each adapter. Beside vLLM's fields
 // ("id", "root", "parent", "max_model_len") an entry has "weight_version", "device", "vision",
-// "coordinates" (the convention of its boxes, or null) and "default" (requests without "model" get it).
+// "coordinates" (the convention of its boxes, or null), "interactive_max_pixels" (the lower limit that
+// a chat should ask for on this device, or null) and "default" (requests without "model" get it).
 QVL_API char *qvl_models(const qvl_engine *engine, qvl_error *err);
 
 // ---- Requests

@@ -56,6 +56,8 @@ static json_t *describe_model(const qvl_engine *instance, const json_t *adapter,
     entry = with_member(entry, "vision", json_boolean(config->has_tower));
     entry = with_member(entry, "coordinates",
                         config->has_tower ? json_string(prompt_coordinates(config)) : json_null());
+    int64_t pixels = instance->interactive_max_pixels;
+    entry = with_member(entry, "interactive_max_pixels", pixels ? json_integer(pixels) : json_null());
     return with_member(entry, "default", json_boolean(is_default));
 }
 

@@ -84,8 +84,8 @@ static void set_up_prompts(qvl_engine *instance) {
     };
     const struct processor_config *processor = &instance->config.processor;
     int64_t cap = MAX(INTERACTIVE_MAX_PIXELS, MAX(defaults.min_pixels, processor->image_min_pixels));
-    bool capped =
-        options_switch(options, "interactive") && !defaults.max_pixels && processor->image_max_pixels > cap;
+    instance->interactive_max_pixels = !defaults.max_pixels && processor->image_max_pixels > cap ? cap : 0;
+    bool capped = options_switch(options, "interactive") && instance->interactive_max_pixels;
     if (capped)
         defaults.max_pixels = cap;
     instance->sources = (struct source_policy){

@@ -22,7 +22,8 @@ struct qvl_engine {
     struct tokenizer *tokenizer;
     struct template *template; // NULL when the checkpoint has none
     struct source_policy sources;
-    struct prompt_context prompts; // points into this struct
+    struct prompt_context prompts;  // points into this struct
+    int64_t interactive_max_pixels; // the limit for someone who is waiting; 0 where the usual one will do
     struct engine_options engine_options;
     struct engine_plan plan;
 
