@@ -13,7 +13,7 @@ from support.families import FAMILIES, Family
 from support.program import Json, Program
 
 CASES = ("text", "images", "frames")
-LINEARS = r".*\.(\w_proj|gate_proj|up_proj|down_proj|qkv|proj|\w*fc\d|mlp\.\d)"
+LINEARS = r".*\.(\w*proj|qkv|\w*fc\d|mlp\.[02])"
 EMBEDDINGS = ["embed_tokens", "lm_head"]
 
 
