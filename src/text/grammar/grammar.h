@@ -14,12 +14,14 @@
 
 enum {
     GRAMMAR_UNBOUNDED = INT32_MAX,
-    GRAMMAR_MAX_DEPTH = 200,     // groups in groups; schemas in schemas, through $ref too
-    GRAMMAR_MAX_TERMS = 1 << 20, // rules and states, those found while matching included
+    GRAMMAR_MAX_DEPTH = 200,        // groups in groups; schemas in schemas, through $ref too
+    GRAMMAR_MAX_JOINT_SCHEMAS = 32, // that apply to one value, through allOf and the like
+    GRAMMAR_MAX_TERMS = 1 << 20,    // rules and states, those found while matching included
     GRAMMAR_MAX_COMPILE_STEPS = 6 << 20,
-    GRAMMAR_MAX_TOKEN_STEPS = 2 << 20,  // to find the new states of one mask
-    GRAMMAR_MAX_CACHE_BYTES = 16 << 20, // past this, masks and transitions are forgotten
-    GRAMMAR_MAX_INDENT = 64,            // spaces or tabs after a line break in JSON
+    GRAMMAR_MAX_AUTOMATON_STATES = 1 << 14, // of one string or number that has several conditions
+    GRAMMAR_MAX_TOKEN_STEPS = 2 << 20,      // to find the new states of one mask
+    GRAMMAR_MAX_CACHE_BYTES = 16 << 20,     // past this, masks and transitions are forgotten
+    GRAMMAR_MAX_INDENT = 64,                // spaces or tabs after a line break in JSON
 };
 
 struct grammar_vocabulary;
