@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/http.h"
 #include "base/file.h"
+#include "base/http.h"
 #include "base/json.h"
 
 enum {
