@@ -4,7 +4,7 @@ import { focusDraft, restoreDraft, setBusy, startComposer } from "./composer.js"
 import { find } from "./dom.js";
 import { count } from "./format.js";
 import { chosenModel, refreshModels } from "./models.js";
-import { buildRequest } from "./request.js";
+import { buildRequest, withFileNames } from "./request.js";
 import { followEnd } from "./scroll.js";
 import { editSettings, settingsFor } from "./settings.js";
 import { announce, clearError, showError } from "./status.js";
@@ -19,7 +19,9 @@ async function answer(turn, signal) {
   const model = chosenModel();
   const settings = settingsFor(model);
   const { request, attachments } = await buildRequest(turns, model, settings);
-  await turn.receive(streamChat(request, signal), model, attachments);
+  await turn.receive(streamChat(request, signal), model, attachments).catch((error) => {
+    throw new Error(withFileNames(error.message, attachments));
+  });
   if (turn.finishReason !== "length") return turn.answer.trim() ? undefined : "The model gave no answer.";
   if (turn.replyTokens === settings.maxTokens)
     return `The reply was cut off at ${count(settings.maxTokens, "token")}. Raise max tokens in Settings.`;

@@ -33,3 +33,8 @@ export async function buildRequest(turns, model, settings) {
   };
   return { request, attachments };
 }
+
+// The server knows a file only by its place in the request.
+export function withFileNames(message, attachments) {
+  return message.replace(/messages\[\d+\]\.content\[\d+\]/g, (field) => attachments.get(field)?.name ?? field);
+}
