@@ -20,20 +20,19 @@ static float *host_floats(struct packer *packer, int64_t count) {
     return floats;
 }
 
-static bool upload(struct packer *packer, float **to, const struct source *from, int64_t rows,
-                   int64_t width) {
+static bool upload(struct packer *packer, float **to, const struct view *from, int64_t rows, int64_t width) {
     *to = backend_alloc_floats(packer->backend, rows * width);
     for (int64_t row = 0; *to && row < rows; row++)
         packer->backend->ops->load_row(packer->backend, *to + row * width, from, row, width);
     return *to || fail_memory(packer->err);
 }
 
-static struct source floats_source(const float *floats, int64_t width) {
-    return (struct source){floats, DTYPE_F32, width, 1};
+static struct view floats_view(const float *floats, int64_t width) {
+    return (struct view){floats, DTYPE_F32, width, 1};
 }
 
-static bool pack(struct packer *packer, struct matrix *matrix, const struct source *weights,
-                 const struct source *biases) {
+static bool pack(struct packer *packer, struct matrix *matrix, const struct view *weights,
+                 const struct view *biases) {
     const struct ops *ops = packer->backend->ops;
     matrix->packed = ops->alloc(packer->backend, ops->matrix_bytes(&matrix->shape));
     if (matrix->packed)
@@ -51,16 +50,16 @@ static bool pack_b(struct packer *packer, const struct matrix_shape *shape, cons
         const struct lora *lora = &loras[part];
         for (int64_t i = 0; i < shape->part_rows[part]; i++, row++) {
             for (int j = 0; j < lora->rank; j++)
-                b[row * ranks + column + j] = lora->scale * source_value(&lora->b, i, j);
-            bias[row] = lora->bias.data ? lora->scale * source_value(&lora->bias, 0, i) : 0;
+                b[row * ranks + column + j] = lora->scale * view_value(&lora->b, i, j);
+            bias[row] = lora->bias.data ? lora->scale * view_value(&lora->bias, 0, i) : 0;
         }
     }
-    struct source sources[] = {floats_source(b, ranks), floats_source(bias, rows)};
+    struct view sources[] = {floats_view(b, ranks), floats_view(bias, rows)};
     packer->override->b.shape = (struct matrix_shape){ranks, 1, {rows}, false};
     return pack(packer, &packer->override->b, &sources[0], &sources[1]);
 }
 
-static bool pack_gains(struct packer *packer, const struct matrix_shape *shape, const struct source *weights,
+static bool pack_gains(struct packer *packer, const struct matrix_shape *shape, const struct view *weights,
                        const struct lora *loras) {
     int64_t rows = matrix_rows(shape);
     float *gains = host_floats(packer, rows);
@@ -74,7 +73,7 @@ static bool pack_gains(struct packer *packer, const struct matrix_shape *shape, 
         ok = lora_compute_gains(packer->backend, gains + row, &weights[part], shape->part_rows[part],
                                 shape->inputs, &loras[part], packer->err);
     }
-    struct source source = floats_source(gains, rows);
+    struct view source = floats_view(gains, rows);
     return ok && (!has_dora || upload(packer, &packer->override->gains, &source, 1, rows));
 }
 
@@ -88,7 +87,7 @@ static bool pack_matrix(struct packer *packer, const struct weight_edit *edit) {
         return false;
 
     struct matrix_shape *stack = &override->a.shape;
-    struct source as[MATRIX_MAX_PARTS], no_biases[MATRIX_MAX_PARTS] = {0};
+    struct view as[MATRIX_MAX_PARTS], no_biases[MATRIX_MAX_PARTS] = {0};
     stack->inputs = shape->inputs;
     for (int part = 0; part < shape->parts; part++) {
         if (edit->loras[part].rank) {
@@ -103,7 +102,7 @@ static bool pack_matrix(struct packer *packer, const struct weight_edit *edit) {
 
 static bool pack_embedding(struct packer *packer, const struct weight_edit *edit, const struct model *model) {
     const struct weight *weight = edit->weight;
-    const struct source *values = edit->sources.values;
+    const struct view *values = edit->sources.values;
     packer->override->weight = &model->decoder.embedding;
     if (edit->is_replaced) {
         size_t bytes = weight->rows * weight->width * dtype_bytes(values->dtype);
@@ -115,7 +114,7 @@ static bool pack_embedding(struct packer *packer, const struct weight_edit *edit
     }
     const struct lora *lora = edit->loras;
     struct matrix_shape shape = {weight->rows, 1, {weight->width}, false};
-    struct source a = source_transposed(lora->a), transposed = source_transposed(*values);
+    struct view a = view_transposed(lora->a), transposed = view_transposed(*values);
     return !lora->rank ||
            (upload(packer, &packer->override->floats, &a, weight->rows, lora->rank) &&
             pack_b(packer, &shape, lora, lora->rank) && pack_gains(packer, &shape, &transposed, lora));
@@ -135,15 +134,15 @@ static void keep_column(void *user, int64_t column, const float *values, float g
 // The position table is small, so a LoRA on it is merged.
 static bool pack_floats(struct packer *packer, const struct weight_edit *edit) {
     const struct weight *weight = edit->weight;
-    struct source values = edit->sources.values[0];
+    struct view values = edit->sources.values[0];
     packer->override->weight = (const void *)weight->floats;
     if (edit->loras[0].rank) {
         struct table table = {host_floats(packer, weight->rows * weight->width), weight->rows};
-        struct source transposed = source_transposed(values);
+        struct view transposed = view_transposed(values);
         if (!table.transposed || !lora_visit_rows(packer->backend, &transposed, weight->width, weight->rows,
                                                   edit->loras, keep_column, &table, packer->err))
             return false;
-        values = source_transposed(floats_source(table.transposed, weight->rows));
+        values = view_transposed(floats_view(table.transposed, weight->rows));
     }
     return upload(packer, &packer->override->floats, &values, MAX(weight->rows, 1), weight->width);
 }

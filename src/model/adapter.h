@@ -20,7 +20,7 @@ struct adapter {
     struct backend *backend;
     struct digest digest;
     bool changes_tower;
-    struct source embedding;    // a host copy that replaces the model's; its data is NULL for none
+    struct view embedding;      // a host copy that replaces the model's; its data is NULL for none
     struct override *overrides; // sorted by `weight`
     int64_t count;
 };

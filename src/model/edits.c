@@ -29,7 +29,7 @@ static const struct tensor *find(const struct matcher *matcher, const char *modu
 }
 
 // Takes a tensor that `sibling` cannot do without.
-static bool take(struct matcher *matcher, struct source *source, const char *module, const char *ending,
+static bool take(struct matcher *matcher, struct view *source, const char *module, const char *ending,
                  struct shape shape, const struct tensor *sibling) {
     const struct tensor *tensor = find(matcher, module, ending);
     if (!tensor)
@@ -150,13 +150,13 @@ static enum orientation orient_by_sibling(const struct matcher *matcher, const s
 // The stored A is [experts][rank][inputs], and B is [rows][rank][experts].
 static void pick_expert(struct weight_edit *edit, struct lora all, int64_t experts, bool is_swapped) {
     const struct weight *weight = edit->weight;
-    struct source a = source_from(all.a, (int64_t)weight->expert * all.rank, 0);
-    struct source b = source_from(all.b, 0, weight->expert);
+    struct view a = view_from(all.a, (int64_t)weight->expert * all.rank, 0);
+    struct view b = view_from(all.b, 0, weight->expert);
     b.column_stride = experts;
-    all.a = is_swapped ? source_transposed(b) : a;
-    b = is_swapped ? source_transposed(a) : b;
+    all.a = is_swapped ? view_transposed(b) : a;
+    b = is_swapped ? view_transposed(a) : b;
     for (int part = 0; part < weight->matrix->shape.parts; part++) {
-        all.b = source_from(b, part * weight->matrix->shape.part_rows[0], 0);
+        all.b = view_from(b, part * weight->matrix->shape.part_rows[0], 0);
         edit->loras[part] = all;
     }
 }
@@ -211,8 +211,8 @@ static bool take_loras(struct matcher *matcher, struct weight_edit *edit) {
 }
 
 // Goes back to the base's values where the adapter's are the same, and says whether they differ.
-static bool keep_if_changed(struct source *source, const struct source *base, int64_t rows, int64_t width) {
-    if (source->data && !source_equal(source, base, rows, width))
+static bool keep_if_changed(struct view *source, const struct view *base, int64_t rows, int64_t width) {
+    if (source->data && !view_equal(source, base, rows, width))
         return true;
     *source = *base;
     return false;

@@ -8,17 +8,17 @@ enum {
     LORA_MAX_RANK = 512
 };
 
-// A vector is a source with one row.
+// A vector is a view with one row.
 //
 // The weight becomes W + scale * B * A. With DoRA, each of its rows is then brought to the length
 // that `magnitude` gives. The embedding is taken as its transpose: [hidden][vocab_size].
 struct lora {
     int rank; // 0 for none
     float scale;
-    struct source a;         // [rank][inputs]
-    struct source b;         // [rows][rank]
-    struct source bias;      // [rows], added times `scale`; its data is NULL for none
-    struct source magnitude; // [rows]; its data is NULL without DoRA
+    struct view a;         // [rank][inputs]
+    struct view b;         // [rows][rank]
+    struct view bias;      // [rows], added times `scale`; its data is NULL for none
+    struct view magnitude; // [rows]; its data is NULL without DoRA
 };
 
 struct weight_edit {

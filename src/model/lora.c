@@ -16,7 +16,7 @@ static float length_of(const float *values, int64_t count) {
     return (float)sqrt(squares[0] + squares[1] + squares[2] + squares[3]);
 }
 
-bool lora_visit_rows(struct backend *backend, const struct source *weight, int64_t rows, int64_t inputs,
+bool lora_visit_rows(struct backend *backend, const struct view *weight, int64_t rows, int64_t inputs,
                      const struct lora *lora, lora_row_visitor *visit, void *user, struct error *err) {
     const struct ops *ops = backend->ops;
     int64_t block = MIN(ceil_div(BLOCK_VALUES, inputs), rows), rank = lora->rank;
@@ -25,9 +25,9 @@ bool lora_visit_rows(struct backend *backend, const struct source *weight, int64
     float *sums = backend_alloc_floats(backend, block * (2 * inputs + rank));
     float *values = malloc(block * inputs * sizeof *values);
     bool ok = (a.packed && sums && values) || fail_memory(err);
-    struct source transposed = source_transposed(lora->a);
+    struct view transposed = view_transposed(lora->a);
     if (ok)
-        ops->pack(backend, &a, &transposed, &(struct source){0});
+        ops->pack(backend, &a, &transposed, &(struct view){0});
     for (int64_t first = 0; ok && first < rows; first += block) {
         int64_t count = MIN(block, rows - first);
         float *changes = sums + block * inputs, *b = changes + block * inputs;
@@ -42,7 +42,7 @@ bool lora_visit_rows(struct backend *backend, const struct source *weight, int64
         for (int64_t i = 0; i < count; i++)
             visit(user, first + i, values + i * inputs,
                   lora->magnitude.data
-                      ? source_value(&lora->magnitude, 0, first + i) / length_of(values + i * inputs, inputs)
+                      ? view_value(&lora->magnitude, 0, first + i) / length_of(values + i * inputs, inputs)
                       : 1);
     }
     ops->free(backend, a.packed);
@@ -56,7 +56,7 @@ static void keep_gain(void *gains, int64_t row, const float *values, float gain)
     ((float *)gains)[row] = gain;
 }
 
-bool lora_compute_gains(struct backend *backend, float *gains, const struct source *weight, int64_t rows,
+bool lora_compute_gains(struct backend *backend, float *gains, const struct view *weight, int64_t rows,
                         int64_t inputs, const struct lora *lora, struct error *err) {
     return lora_visit_rows(backend, weight, rows, inputs, lora, keep_gain, gains, err);
 }

@@ -7,12 +7,12 @@
 typedef void lora_row_visitor(void *user, int64_t row, const float *values, float gain);
 
 // Visits the rows of `weight`, which is [rows][inputs], in order. The product runs on `backend`.
-bool lora_visit_rows(struct backend *backend, const struct source *weight, int64_t rows, int64_t inputs,
+bool lora_visit_rows(struct backend *backend, const struct view *weight, int64_t rows, int64_t inputs,
                      const struct lora *lora, lora_row_visitor *visit, void *user, struct error *err);
 // Writes only DoRA's gains, to host memory.
-bool lora_compute_gains(struct backend *backend, float *gains, const struct source *weight, int64_t rows,
+bool lora_compute_gains(struct backend *backend, float *gains, const struct view *weight, int64_t rows,
                         int64_t inputs, const struct lora *lora, struct error *err);
 
-static inline struct source source_transposed(struct source source) {
-    return (struct source){source.data, source.dtype, source.column_stride, source.row_stride};
+static inline struct view view_transposed(struct view view) {
+    return (struct view){view.data, view.dtype, view.column_stride, view.row_stride};
 }

@@ -13,7 +13,7 @@ struct piece {
     int64_t offset, stride; // of the stored rows, in elements
 
     // As the LoRA sees them. For embeddings and some fused experts, that is the stored rows' transpose.
-    struct source values;
+    struct view values;
     struct extent extent;
     struct lora lora;
     bool is_transposed;
@@ -33,7 +33,7 @@ static struct extent extent_transposed(struct extent extent) {
     return (struct extent){extent.width, extent.rows};
 }
 
-static void add_values(struct merge *merge, const struct weight_edit *edit, const struct source *base,
+static void add_values(struct merge *merge, const struct weight_edit *edit, const struct view *base,
                        int part) {
     const struct weight *weight = edit->weight;
     const struct tensor *tensor = edit->sources.tensors[part];
@@ -46,7 +46,7 @@ static void add_values(struct merge *merge, const struct weight_edit *edit, cons
     };
     piece.stride = piece.is_transposed ? base->column_stride : piece.extent.width;
     if (weight->kind != WEIGHT_MATRIX && piece.lora.rank) {
-        piece.values = source_transposed(piece.values);
+        piece.values = view_transposed(piece.values);
         piece.extent = extent_transposed(piece.extent);
         piece.is_transposed = true;
     }
@@ -60,7 +60,7 @@ static void add_values(struct merge *merge, const struct weight_edit *edit, cons
         buffer_append(&merge->pieces, &piece, sizeof piece);
 }
 
-static bool add_bias(struct merge *merge, const struct weight_edit *edit, const struct source *base, int part,
+static bool add_bias(struct merge *merge, const struct weight_edit *edit, const struct view *base, int part,
                      struct error *err) {
     static const float one = 1;
     const struct lora *lora = &edit->loras[part];
@@ -116,7 +116,7 @@ static struct piece *find_pieces(const struct merge *merge, const char *tensor) 
 // A piece's values, extent and LoRA in the orientation that it is stored in.
 static struct piece as_stored(struct piece piece) {
     if (piece.is_transposed) {
-        piece.values = source_transposed(piece.values);
+        piece.values = view_transposed(piece.values);
         piece.extent = extent_transposed(piece.extent);
         piece.lora = lora_transposed(&piece.lora);
     }
@@ -132,9 +132,9 @@ static bool changes_pair_alike(const struct merge *merge) {
         return false; // DoRA scales the one's columns and the other's rows
     struct piece a = as_stored(*embedding), b = as_stored(*head);
     return a.lora.rank == b.lora.rank && a.lora.scale == b.lora.scale &&
-           source_equal(&a.lora.a, &b.lora.a, a.lora.rank, a.extent.width) &&
-           source_equal(&a.lora.b, &b.lora.b, a.extent.rows, a.lora.rank) &&
-           source_equal(&a.values, &b.values, a.extent.rows, a.extent.width);
+           view_equal(&a.lora.a, &b.lora.a, a.lora.rank, a.extent.width) &&
+           view_equal(&a.lora.b, &b.lora.b, a.extent.rows, a.lora.rank) &&
+           view_equal(&a.values, &b.values, a.extent.rows, a.extent.width);
 }
 
 static bool compute_gains(struct backend *backend, struct piece *piece, struct error *err) {
@@ -172,15 +172,15 @@ static void store_row(void *user, int64_t row, const float *values, float gain) 
 
 static bool fill_rows(struct backend *backend, struct filling *filling, int64_t rows, struct error *err) {
     const struct piece *piece = filling->piece;
-    struct source values = source_from(piece->values, filling->first, 0);
+    struct view values = view_from(piece->values, filling->first, 0);
     if (piece->lora.rank) {
         struct lora lora = {piece->lora.rank, piece->lora.scale, .a = piece->lora.a,
-                            .b = source_from(piece->lora.b, filling->first, 0)};
+                            .b = view_from(piece->lora.b, filling->first, 0)};
         return lora_visit_rows(backend, &values, rows, piece->extent.width, &lora, store_row, filling, err);
     }
     for (int64_t row = 0; row < rows; row++)
         for (int64_t column = 0; column < piece->extent.width; column++)
-            store(filling, row, column, source_value(&values, row, column));
+            store(filling, row, column, view_value(&values, row, column));
     return true;
 }
 

@@ -37,7 +37,7 @@ struct tower {
 };
 
 struct decoder {
-    struct source embedding; // read from the checkpoint a row at a time
+    struct view embedding; // read from the checkpoint a row at a time
     struct layer *layers;
     struct norm norm;
     struct matrix head;

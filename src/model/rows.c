@@ -88,7 +88,7 @@ void rows_norm(struct rows rows, float *out, const float *in, const struct norm 
 
 void adapted_embedding(const struct model *model, const struct adapter *adapter, float *out, int32_t token) {
     struct backend *backend = model->backend;
-    const struct source *table =
+    const struct view *table =
         adapter && adapter->embedding.data ? &adapter->embedding : &model->decoder.embedding;
     backend->ops->load_row(backend, out, table, token, model->config.decoder.hidden);
     const struct override *override = adapter_find(adapter, &model->decoder.embedding);

@@ -35,7 +35,7 @@ const struct tensor *claims_find(const struct tensor_claims *claims, const char 
     return tensor_set_find(claims->tensors, full);
 }
 
-bool claims_take(struct tensor_claims *claims, struct source *source, const struct tensor *tensor,
+bool claims_take(struct tensor_claims *claims, struct view *source, const struct tensor *tensor,
                  struct shape shape, struct error *err) {
     char found[SHAPE_TEXT_BYTES], wanted[SHAPE_TEXT_BYTES];
     if (tensor->dtype == DTYPE_OTHER)
@@ -47,7 +47,7 @@ bool claims_take(struct tensor_claims *claims, struct source *source, const stru
                     claims->authority, shape_text(wanted, shape.rank, shape.sizes));
     claims->is_taken[tensor - tensor_set_list(claims->tensors)] = true;
     int64_t elements = tensor->bytes / dtype_bytes(tensor->dtype);
-    *source = (struct source){tensor->data, tensor->dtype, elements / shape.sizes[0], 1};
+    *source = (struct view){tensor->data, tensor->dtype, elements / shape.sizes[0], 1};
     return true;
 }
 
@@ -73,8 +73,8 @@ static bool is_ignorable(const struct tensor *tensor) {
 }
 
 // An absent replacement leaves `source` and `*holder` as they are.
-static bool take(struct matcher *matcher, struct source *source, const struct tensor **holder,
-                 const char *name, const char *suffix, struct shape shape) {
+static bool take(struct matcher *matcher, struct view *source, const struct tensor **holder, const char *name,
+                 const char *suffix, struct shape shape) {
     const struct tensor *tensor = find(matcher, name, suffix);
     if (!tensor)
         return !matcher->folder || fail(matcher->err, ERROR_INVALID,
@@ -102,15 +102,15 @@ static bool match_fused_expert(struct matcher *matcher, struct weight_sources *s
     bool is_transposed = are_experts_transposed(matcher, weight->experts_module);
     struct shape shape = {
         3, {experts, is_transposed ? matrix->inputs : rows, is_transposed ? rows : matrix->inputs}};
-    struct source all;
+    struct view all;
     const struct tensor *tensor = NULL;
     if (!take(matcher, &all, &tensor, weight->experts_module, matrix->gated ? ".gate_up_proj" : ".down_proj",
               shape))
         return false;
     for (int part = 0; tensor && part < matrix->parts; part++) {
-        struct source *source = &sources->values[part];
+        struct view *source = &sources->values[part];
         *source =
-            (struct source){NULL, all.dtype, is_transposed ? 1 : matrix->inputs, is_transposed ? rows : 1};
+            (struct view){NULL, all.dtype, is_transposed ? 1 : matrix->inputs, is_transposed ? rows : 1};
         int64_t first = weight->expert * all.row_stride + part * matrix->part_rows[0] * source->row_stride;
         source->data = (const char *)all.data + first * dtype_bytes(all.dtype);
         sources->tensors[part] = tensor;

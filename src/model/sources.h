@@ -21,12 +21,12 @@ struct tensor_claims {
 
 const struct tensor *claims_find(const struct tensor_claims *claims, const char *name, const char *suffix);
 // Checks the type and shape. The source's rows are the first dimension.
-bool claims_take(struct tensor_claims *claims, struct source *source, const struct tensor *tensor,
+bool claims_take(struct tensor_claims *claims, struct view *source, const struct tensor *tensor,
                  struct shape shape, struct error *err);
 
 // Where one weight's values are.
 struct weight_sources {
-    struct source values[MATRIX_MAX_PARTS], biases[MATRIX_MAX_PARTS];
+    struct view values[MATRIX_MAX_PARTS], biases[MATRIX_MAX_PARTS];
     const struct tensor *tensors[MATRIX_MAX_PARTS]; // that hold `values`
 };
 

@@ -17,30 +17,29 @@ static float widen_half(uint16_t bits) {
     return bits & 0x8000 ? -value : value;
 }
 
-float source_value(const struct source *source, int64_t row, int64_t column) {
-    const void *at = source_from(*source, row, column).data;
-    if (source->dtype == DTYPE_F32) {
+float view_value(const struct view *view, int64_t row, int64_t column) {
+    const void *at = view_from(*view, row, column).data;
+    if (view->dtype == DTYPE_F32) {
         float value;
         memcpy(&value, at, sizeof value);
         return value;
     }
     uint16_t bits;
     memcpy(&bits, at, sizeof bits);
-    return source->dtype == DTYPE_BF16 ? from_bits((uint32_t)bits << 16) : widen_half(bits);
+    return view->dtype == DTYPE_BF16 ? from_bits((uint32_t)bits << 16) : widen_half(bits);
 }
 
-static bool has_same_bytes(const struct source *a, const struct source *b, int64_t row, int64_t width) {
+static bool has_same_bytes(const struct view *a, const struct view *b, int64_t row, int64_t width) {
     return a->dtype == b->dtype && a->column_stride == 1 && b->column_stride == 1 &&
-           memcmp(source_from(*a, row, 0).data, source_from(*b, row, 0).data,
-                  width * dtype_bytes(a->dtype)) == 0;
+           memcmp(view_from(*a, row, 0).data, view_from(*b, row, 0).data, width * dtype_bytes(a->dtype)) == 0;
 }
 
-bool source_equal(const struct source *a, const struct source *b, int64_t rows, int64_t width) {
+bool view_equal(const struct view *a, const struct view *b, int64_t rows, int64_t width) {
     if (a->data == b->data && a->row_stride == b->row_stride && a->column_stride == b->column_stride)
         return true;
     for (int64_t row = 0; row < rows; row++)
         for (int64_t column = has_same_bytes(a, b, row, width) ? width : 0; column < width; column++)
-            if (source_value(a, row, column) != source_value(b, row, column))
+            if (view_value(a, row, column) != view_value(b, row, column))
                 return false;
     return true;
 }

@@ -19,8 +19,8 @@ enum {
 
 struct backend;
 
-// Host memory in a checkpoint's type, possibly unaligned. Strides count elements.
-struct source {
+// A weight's source: borrowed host memory in a checkpoint's type, possibly unaligned. Strides count elements.
+struct view {
     const void *data;
     enum dtype dtype;
     int64_t row_stride, column_stride;
@@ -143,13 +143,12 @@ struct ops {
     // Host to device, device to host, or within the device.
     void (*copy)(struct backend *backend, void *to, const void *from, int64_t bytes);
     // Copies one row of a source to the device, as float32.
-    void (*load_row)(struct backend *backend, float *to, const struct source *from, int64_t row,
-                     int64_t width);
+    void (*load_row)(struct backend *backend, float *to, const struct view *from, int64_t row, int64_t width);
 
     int64_t (*matrix_bytes)(const struct matrix_shape *shape);
     // A pure function of the sources, which come one for each part. A bias's data may be NULL.
-    void (*pack)(struct backend *backend, const struct matrix *matrix, const struct source *weights,
-                 const struct source *biases);
+    void (*pack)(struct backend *backend, const struct matrix *matrix, const struct view *weights,
+                 const struct view *biases);
     void (*linear)(struct backend *backend, const struct linear_args *args);
 
     void (*norm)(struct backend *backend, float *out, const float *in, int64_t rows, const struct norm *norm);

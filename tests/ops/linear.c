@@ -37,20 +37,20 @@ static double activate(double x, enum activation activation) {
     }
 }
 
-static struct matrix pack(struct backend *backend, struct matrix_shape shape, struct source all,
+static struct matrix pack(struct backend *backend, struct matrix_shape shape, struct view all,
                           const float *bias) {
     struct matrix matrix = {shape, guarded(backend->ops->matrix_bytes(&shape))};
-    struct source weights[MATRIX_MAX_PARTS], biases[MATRIX_MAX_PARTS];
+    struct view weights[MATRIX_MAX_PARTS], biases[MATRIX_MAX_PARTS];
     for (int64_t part = 0, first = 0; part < shape.parts; first += shape.part_rows[part++]) {
         weights[part] = all;
         weights[part].data = (const float *)all.data + first * all.row_stride;
-        biases[part] = (struct source){bias ? bias + first : NULL, DTYPE_F32, 0, 1};
+        biases[part] = (struct view){bias ? bias + first : NULL, DTYPE_F32, 0, 1};
     }
     backend->ops->pack(backend, &matrix, weights, biases);
     return matrix;
 }
 
-static double exact_output(struct source weights, const float *bias, const float *in, int64_t inputs,
+static double exact_output(struct view weights, const float *bias, const float *in, int64_t inputs,
                            struct row_change change, int64_t row) {
     double sum = change.addend ? change.addend[row] : 0;
     for (int64_t k = 0; k < inputs; k++)
@@ -88,8 +88,8 @@ static void check_case(const struct subject *subject, const struct linear_case *
         for (int64_t row = 0; row < test->rows; row++)
             in[row * inputs + k] *= 1e5f;
     }
-    struct source weights = {values, DTYPE_F32, test->is_transposed ? 1 : inputs,
-                             test->is_transposed ? weight_rows : 1};
+    struct view weights = {values, DTYPE_F32, test->is_transposed ? 1 : inputs,
+                           test->is_transposed ? weight_rows : 1};
 
     struct row_change *changes = guarded(test->rows * (int64_t)sizeof *changes);
     for (int64_t row = 0; row < test->rows; row++)
@@ -138,7 +138,7 @@ static void check_extremes(const struct subject *subject) {
         in[3 * INPUTS + k] = k == 700 ? NAN : 1;
         in[4 * INPUTS + k] = k == 700 ? INFINITY : 1;
     }
-    struct source weights = {values, DTYPE_F32, INPUTS, 1};
+    struct view weights = {values, DTYPE_F32, INPUTS, 1};
     struct matrix matrix = pack(subject->backend, test.shape, weights, NULL);
     float *out = multiply(subject->backend, &test, &matrix, in, NULL, NULL, test.rows);
     expect(subject, fabsf(out[0] / (-1e9f * INPUTS) - 1) < 1e-3f, "the largest sum is %g", out[0]);
@@ -159,7 +159,7 @@ static void check_widest(const struct subject *subject) {
     float *values = random_floats(OPS_MAX_INPUTS, 1), *in = guarded_floats(test.rows * OPS_MAX_INPUTS);
     for (int64_t row = 0; row < test.rows; row++)
         memcpy(in + row * OPS_MAX_INPUTS, values, OPS_MAX_INPUTS * sizeof *in);
-    struct source weights = {values, DTYPE_F32, OPS_MAX_INPUTS, 1};
+    struct view weights = {values, DTYPE_F32, OPS_MAX_INPUTS, 1};
     struct matrix matrix = pack(subject->backend, test.shape, weights, NULL);
     float *out = multiply(subject->backend, &test, &matrix, in, NULL, NULL, test.rows);
     double exact = exact_output(weights, NULL, in, OPS_MAX_INPUTS, (struct row_change){0}, 0);

@@ -88,7 +88,7 @@ static void check_load_row(const struct subject *subject, enum dtype dtype) {
     for (int i = 0; i < COUNT; i++)
         memcpy(data + 2 * i, &(uint16_t){(uint16_t)i}, 2);
     float *out = guarded_floats(COUNT);
-    subject->backend->ops->load_row(subject->backend, out, &(struct source){data, dtype, COUNT, 1}, 0, COUNT);
+    subject->backend->ops->load_row(subject->backend, out, &(struct view){data, dtype, COUNT, 1}, 0, COUNT);
     int wrong = 0;
     for (int i = 0; i < COUNT; i++) {
         float exact = exact_narrow(i & 0xFFFF, dtype == DTYPE_F16 ? 10 : 7);

@@ -19,8 +19,8 @@ static void time_linear(const struct subject *subject, int64_t rows, int64_t inp
         abort();
     matrix.packed = memory;
     backend->ops->pack(backend, &matrix,
-                       &(struct source){random_floats(outputs * inputs, 1), DTYPE_F32, inputs, 1},
-                       &(struct source){0});
+                       &(struct view){random_floats(outputs * inputs, 1), DTYPE_F32, inputs, 1},
+                       &(struct view){0});
     for (int64_t copy = 1; copy < copies; copy++)
         backend->ops->copy(backend, memory + copy * bytes, memory, bytes);
 

@@ -25,10 +25,10 @@
 #define cpu_store KERNEL(cpu_store)
 #define cpu_attend KERNEL(cpu_attend)
 
-void cpu_load_row(struct backend *backend, float *to, const struct source *from, int64_t row, int64_t width);
+void cpu_load_row(struct backend *backend, float *to, const struct view *from, int64_t row, int64_t width);
 int64_t cpu_matrix_bytes(const struct matrix_shape *shape);
-void cpu_pack(struct backend *backend, const struct matrix *matrix, const struct source *weights,
-              const struct source *biases);
+void cpu_pack(struct backend *backend, const struct matrix *matrix, const struct view *weights,
+              const struct view *biases);
 void cpu_linear(struct backend *backend, const struct linear_args *args);
 void cpu_norm(struct backend *backend, float *out, const float *in, int64_t rows, const struct norm *norm);
 void cpu_norm_row(float *out, const float *in, const struct norm *norm);

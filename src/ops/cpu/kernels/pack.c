@@ -39,7 +39,7 @@ INLINE void widen_run(float *to, const char *from, int64_t count, enum dtype dty
 }
 
 // Reads `count` values of a row from `column` on.
-static void read_values(float *to, const struct source *from, int64_t row, int64_t column, int64_t count) {
+static void read_values(float *to, const struct view *from, int64_t row, int64_t column, int64_t count) {
     enum dtype dtype = from->dtype;
     int64_t size = dtype_bytes(dtype), stride = from->column_stride * size;
     const char *data = (const char *)from->data + row * from->row_stride * size + column * stride;
@@ -60,7 +60,7 @@ static void read_values(float *to, const struct source *from, int64_t row, int64
     }
 }
 
-void cpu_load_row(struct backend *backend, float *to, const struct source *from, int64_t row, int64_t width) {
+void cpu_load_row(struct backend *backend, float *to, const struct view *from, int64_t row, int64_t width) {
     (void)backend;
     read_values(to, from, row, 0, width);
 }
@@ -68,7 +68,7 @@ void cpu_load_row(struct backend *backend, float *to, const struct source *from,
 struct packing {
     const struct cpu *cpu;
     const struct matrix_shape *shape;
-    const struct source *weights, *biases;
+    const struct view *weights, *biases;
     struct packed packed;
     vf *memory;
     vf *columns; // [BANDS][inputs]: each band's sums of squares; then, in the first, 1 / balance
@@ -148,7 +148,7 @@ static void pack_side(const struct packing *job, int64_t panel, int64_t segment,
     for (int lane = 0; lane < LANES; lane++) {
         vf values[SEGMENT_INPUTS / LANES];
         read_padded(values, job, panel, side * LANES + lane, segment * SEGMENT_INPUTS, inputs);
-        for (int64_t i = 0; KERNEL_INT16 && i < inputs / LANES; i++)
+        for (int64_t i = 0; i < inputs / LANES; i++)
             values[i] *= inverse_balance[i];
         scales[lane] = encode_by_max((word *)encoded[lane], values, inputs / LANES, WEIGHT_LIMIT);
     }
@@ -193,8 +193,8 @@ int64_t cpu_matrix_bytes(const struct matrix_shape *shape) {
     return block_offset(&packed, packed.panels, 0) * (int64_t)sizeof(vi);
 }
 
-void cpu_pack(struct backend *backend, const struct matrix *matrix, const struct source *weights,
-              const struct source *biases) {
+void cpu_pack(struct backend *backend, const struct matrix *matrix, const struct view *weights,
+              const struct view *biases) {
     const struct cpu *cpu = cpu_of(backend);
     struct packing job = {
         cpu,

@@ -2,9 +2,16 @@
 #include "ops/cpu/kernels/page.h"
 
 struct storing {
+    const struct cpu *cpu;
     const struct attention_layout *layout;
     const struct store_args *args;
     struct page_layout page;
+};
+
+struct head_scratch {
+    float key[OPS_MAX_HEAD_DIM];
+    vf padded[HEAD_VECTORS];
+    vi encoded[HEAD_VECTORS];
 };
 
 static void rotate(float *out, const float *in, const struct norm *norm, const float *rotation, int64_t dim) {
@@ -22,13 +29,12 @@ static void rotate(float *out, const float *in, const struct norm *norm, const f
     }
 }
 
-static void write_slot(word *head, const struct page_layout page, int64_t slot, const float *key,
+static void write_slot(word *head, const struct page_layout page, int64_t slot, struct head_scratch *scratch,
                        const float *value, int64_t dim) {
-    vf padded[HEAD_VECTORS];
-    vi vectors[HEAD_VECTORS];
-    word *encoded = (word *)vectors;
+    vf *padded = scratch->padded;
+    word *encoded = (word *)scratch->encoded;
 
-    load_head(padded, key, dim);
+    load_head(padded, scratch->key, dim);
     ((float *)head)[KEY_SCALES + slot] = encode_by_length(encoded, padded, page.padded_dim / LANES);
     word *keys = head + KEYS + slot / PANEL * page.key_steps * PANEL + slot % PANEL;
     for (int64_t step = 0; step < page.key_steps; step++)
@@ -49,8 +55,8 @@ static void write_slot(word *head, const struct page_layout page, int64_t slot, 
 }
 
 static void store_run(const void *context, int64_t task, int thread) {
-    (void)thread;
     const struct storing *job = context;
+    struct head_scratch *scratch = thread_scratch(job->cpu, thread);
     const struct store_args *args = job->args;
     struct head_shape shape = job->layout->shape;
     struct row_run run = find_run(job->layout, PAGE_TOKENS, task);
@@ -65,11 +71,10 @@ static void store_run(const void *context, int64_t task, int thread) {
             rotate(args->queries + (row * shape.heads + head) * dim, queries + head * dim,
                    norms ? &norms->query : NULL, rotation, dim);
         for (int64_t head = 0; head < shape.kv_heads; head++) {
-            float key[OPS_MAX_HEAD_DIM];
-            rotate(key, keys + head * dim, norms ? &norms->key : NULL, rotation, dim);
+            rotate(scratch->key, keys + head * dim, norms ? &norms->key : NULL, rotation, dim);
             word *page =
                 page_head(&job->layout->cache, &job->page, run.span->pages[place / PAGE_TOKENS], head);
-            write_slot(page, job->page, place % PAGE_TOKENS, key, values + head * dim, dim);
+            write_slot(page, job->page, place % PAGE_TOKENS, scratch, values + head * dim, dim);
         }
     }
 }
@@ -80,6 +85,6 @@ int64_t cpu_page_bytes(const struct head_shape *shape) {
 
 void cpu_store(struct backend *backend, const struct attention_layout *layout,
                const struct store_args *args) {
-    struct storing job = {layout, args, page_layout_of(&layout->shape)};
-    pool_run(cpu_of(backend)->pool, count_runs(layout, PAGE_TOKENS), store_run, &job);
+    struct storing job = {cpu_of(backend), layout, args, page_layout_of(&layout->shape)};
+    pool_run(job.cpu->pool, count_runs(layout, PAGE_TOKENS), store_run, &job);
 }

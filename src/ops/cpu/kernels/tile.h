@@ -97,11 +97,11 @@ INLINE float encode_by_length(word *to, const vf *values, int64_t count) {
 // The largest magnitude becomes `limit`.
 INLINE float encode_by_max(word *to, const vf *values, int64_t count, float limit) {
     vf largest = vf_splat(1e-30f), poison = {0};
-    for (int64_t i = 0; KERNEL_INT16 && i < count; i += 2) {
+    for (int64_t i = 0; i < count; i += 2) {
         largest = vf_max(largest, vf_max(vf_abs(values[i]), vf_abs(values[i + 1])));
         poison = (vf)((vi)poison | (vi)((values[i] + values[i + 1]) * 0)); // a maximum can drop a NaN
     }
-    float scale = KERNEL_INT16 ? vf_largest(largest) / limit + vf_sum(poison) : 1;
+    float scale = vf_largest(largest) / limit + vf_sum(poison);
     encode(to, values, count, 1 / scale);
-    return scale;
+    return KERNEL_INT16 ? scale : 1;
 }
