@@ -1,6 +1,7 @@
 qvl_layer(api
-  SOURCES adapters.c choice.c export.c fingerprint.c inspect.c instance.c logprobs.c merge.c options.c params.c reply.c request.c
-          rule.c schema.c scores.c
+  SOURCES adapters.c choice.c constraint.c export.c fingerprint.c format.c inputs.c inspect.c instance.c logprobs.c
+          merge.c metrics.c options.c params.c parser.c render.c reply.c request.c rule.c schema.c scores.c
+          thinking.c tokenize.c tools.c
   USES base checkpoint engine media prompt text
   PACKAGES libutf8proc)
 target_include_directories(qvl_api PUBLIC ${PROJECT_SOURCE_DIR}/include)

@@ -2,9 +2,11 @@
 
 #include <string.h>
 
-void choice_start(struct choice *choice, const struct params *params, const struct tokenizer *tokenizer) {
+void choice_start(struct choice *choice, const struct params *params, const struct tokenizer *tokenizer,
+                  struct parser_rules rules) {
     *choice = (struct choice){
         .detokenizer = {.tokenizer = tokenizer, .skip_special = params->skip_special_tokens},
+        .parser.rules = rules,
         .stop_token = -1,
     };
 }
@@ -12,11 +14,12 @@ void choice_start(struct choice *choice, const struct params *params, const stru
 void choice_free(struct choice *choice) {
     scores_free(&choice->tokens);
     buffer_free(&choice->text);
+    parser_free(&choice->parser);
 }
 
 static bool is_eos(const struct params *params, int32_t token) {
-    for (int i = 0; i < params->eos_count; i++)
-        if (params->job.stop_tokens[i] == token)
+    for (int i = 0; i < params->eos_count && !params->ignore_eos; i++)
+        if (params->stop_tokens[i] == token)
             return true;
     return false;
 }
@@ -39,6 +42,11 @@ static void cut_at_stop(struct choice *choice, const struct params *params, size
     choice->finish_reason = "stop";
 }
 
+static bool parse_settled(struct choice *choice, const struct params *params) {
+    return !choice->text.failed && parser_feed(&choice->parser, buffer_string(&choice->text),
+                                               choice_settled_bytes(choice, params), choice->finish_reason);
+}
+
 bool choice_add(struct choice *choice, const struct params *params, const struct token_score *score,
                 enum finish_reason finish) {
     if (!scores_append(&choice->tokens, score))
@@ -53,9 +61,17 @@ bool choice_add(struct choice *choice, const struct params *params, const struct
     }
     if (finish == FINISH_STOP_TOKEN && !is_eos(params, token))
         choice->stop_token = token;
-    if (choice->tokens.count > params->job.min_tokens)
+    bool may_stop = choice->tokens.count > params->min_tokens;
+    if (may_stop)
         cut_at_stop(choice, params, searched);
-    return !choice->text.failed;
+    if (!parse_settled(choice, params))
+        return false;
+    if (!may_stop || !choice->parser.calls || choice->parser.rules.max_calls > 1 ||
+        finish == FINISH_STOP_TOKEN)
+        return true;
+    detokenizer_finish(&choice->detokenizer, &choice->text); // the one call that was wanted is complete
+    choice->finish_reason = "stop";
+    return parse_settled(choice, params);
 }
 
 size_t choice_settled_bytes(const struct choice *choice, const struct params *params) {

@@ -2,25 +2,33 @@
 #pragma once
 
 #include "api/params.h"
+#include "api/parser.h"
 #include "api/scores.h"
 #include "text/tokenizer.h"
+
+// How much of a choice some JSON has carried.
+struct cursor {
+    int64_t tokens, characters;
+    size_t reasoning, content, calls;
+    bool has_finished;
+};
 
 struct choice {
     struct scores tokens;
     struct detokenizer detokenizer;
     struct buffer text;
+    struct parser parser; // of the settled text
 
     const char *finish_reason; // "stop" or "length"; NULL while it runs
     const char *stop_string;   // the request's string that ended it, or NULL
     int32_t stop_token;        // the request's token that ended it, or -1
 
-    // What chunks have carried so far.
-    int64_t sent_tokens;
-    size_t sent_bytes;
-    bool sent_finish;
+    double last_token_time;
+    struct cursor sent;
 };
 
-void choice_start(struct choice *choice, const struct params *params, const struct tokenizer *tokenizer);
+void choice_start(struct choice *choice, const struct params *params, const struct tokenizer *tokenizer,
+                  struct parser_rules rules);
 void choice_free(struct choice *choice);
 
 // Adds a token, which may finish the choice. False when out of memory.

@@ -53,6 +53,12 @@ json_t *export_string(const char *text) {
     return json_string(valid);
 }
 
+json_t *export_buffer(struct buffer *text) {
+    json_t *string = text->failed ? NULL : json_stringn(buffer_string(text), text->size);
+    buffer_free(text);
+    return string;
+}
+
 void export_error(qvl_error *out, const struct error *err) {
     static const qvl_status statuses[] = {
         [ERROR_NONE] = QVL_OK,
@@ -69,6 +75,12 @@ void export_error(qvl_error *out, const struct error *err) {
         return;
     out->status = statuses[err->kind];
     export_text(out->message, sizeof out->message, err->message);
+}
+
+void export_memory_error(qvl_error *out) {
+    struct error cause;
+    (void)fail_memory(&cause);
+    export_error(out, &cause);
 }
 
 void export_loading_error(qvl_error *out, const struct error *err) {

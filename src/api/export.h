@@ -1,6 +1,7 @@
 // What leaves the library: errors, notices and JSON text, all of it valid UTF-8.
 #pragma once
 
+#include "base/buffer.h"
 #include "base/json.h"
 #include "base/reporter.h"
 #include "qvl.h"
@@ -9,8 +10,11 @@
 void export_text(char *out, size_t capacity, const char *text);
 // The same as a JSON string, for names and paths.
 json_t *export_string(const char *text);
+// Frees `text`, which is valid UTF-8, and returns it as a JSON string; NULL when out of memory.
+json_t *export_buffer(struct buffer *text);
 // `out` may be NULL.
 void export_error(qvl_error *out, const struct error *err);
+void export_memory_error(qvl_error *out);
 // The same for work that reaches no server but the hub.
 void export_loading_error(qvl_error *out, const struct error *err);
 // Passes progress and notices on to `callbacks`, which it borrows.

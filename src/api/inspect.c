@@ -1,7 +1,7 @@
 // Questions about a model and its inputs that run nothing.
 #include "api/export.h"
+#include "api/inputs.h"
 #include "api/instance.h"
-#include "api/reply.h"
 #include "api/schema.h"
 
 static json_t *describe_plan(const struct engine_plan *plan) {
@@ -78,20 +78,19 @@ static json_t *describe_prompt(const qvl_engine *instance, const char *request, 
     struct prompt_context context = instance->prompts;
     context.max_tokens = MAX(context.max_tokens, instance->config.decoder.max_positions);
 
-    json_t *body = schema_parse(request, err), *media = NULL, *result = NULL;
-    struct prompt prompt = {0};
+    json_t *body = schema_parse(request, REQUEST_CHAT, err), *result = NULL;
+    struct inputs inputs = {0};
     struct buffer text = {0};
-    if (body && prompt_build(&context, body, &prompt, &media, err) &&
-        prompt_describe(&context, &prompt, &text, err)) {
+    if (body && inputs_of_chat(&inputs, &context, body, err) &&
+        prompt_describe(&context, &inputs.items[0].prompt, &text, err)) {
         result =
-            json_pack("{sI ss% so sO}", "tokens", (json_int_t)prompt.row_count, "text", buffer_string(&text),
-                      text.size, "token_ids", reply_prompt_ids(&prompt), "media", media);
+            json_pack("{sI ss% so sO}", "tokens", (json_int_t)inputs.tokens, "text", buffer_string(&text),
+                      text.size, "token_ids", input_ids(&inputs.items[0]), "media", inputs.media);
         if (!result)
             (void)fail_memory(err);
     }
     buffer_free(&text);
-    prompt_free(&prompt);
-    json_decref(media);
+    inputs_free(&inputs);
     json_decref(body);
     return result;
 }

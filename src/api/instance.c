@@ -2,9 +2,11 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <time.h>
 
 #include "api/export.h"
+#include "api/thinking.h"
 #include "base/file.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/safetensors.h"
@@ -40,6 +42,9 @@ void instance_release(qvl_engine *instance) {
         return;
     adapters_destroy(instance->adapters);
     engine_destroy(instance->engine);
+    free(instance->metrics);
+    buffer_free(&instance->media_hosts);
+    grammar_vocabulary_destroy(instance->vocabulary);
     if (instance->template)
         template_destroy(instance->template);
     if (instance->tokenizer)
@@ -50,9 +55,12 @@ void instance_release(qvl_engine *instance) {
 
 static bool load_text(qvl_engine *instance, struct error *err) {
     instance->tokenizer = tokenizer_load(instance->folder, err);
-    if (!instance->tokenizer)
+    if (instance->tokenizer)
+        instance->vocabulary = grammar_vocabulary_create(instance->tokenizer, err);
+    if (!instance->vocabulary)
         return false;
     instance->template = template_load(instance->folder, err);
+    instance->has_thinking_switch = thinking_has_switch(instance->template);
     return instance->template || err->kind == ERROR_NOT_FOUND; // token ids need no template
 }
 
@@ -73,6 +81,28 @@ static bool make_plan(qvl_engine *instance, struct error *err) {
     return engine_make_plan(&instance->config, &instance->engine_options, &instance->plan, err);
 }
 
+static bool set_up_sources(qvl_engine *instance, struct error *err) {
+    const qvl_options *options = &instance->options;
+    const char *folder = options_string(options, "allowed_local_media_path");
+    struct stat info;
+    if (folder && (stat(folder, &info) != 0 || !S_ISDIR(info.st_mode)))
+        return fail(err, ERROR_INVALID, "--allowed-local-media-path: %s is not a folder", folder);
+    const json_t *hosts = options_list(options, "allowed_media_domains");
+    for (size_t i = 0; i < json_array_size(hosts); i++)
+        buffer_printf(&instance->media_hosts, "%s%s", i ? "," : "",
+                      json_string_value(json_array_get(hosts, i)));
+    bool is_trusted = !options_switch(options, "untrusted");
+    instance->sources = (struct source_policy){
+        .allow_files = is_trusted || folder,
+        .allow_urls = true,
+        .base_folder = options_string(options, "media_folder"),
+        .only_folder = folder,
+        .only_hosts = instance->media_hosts.data,
+        .only_public = !is_trusted && !options_switch(options, "allow_private_media_urls"),
+    };
+    return !instance->media_hosts.failed || fail_memory(err);
+}
+
 static void set_up_prompts(qvl_engine *instance) {
     const qvl_options *options = &instance->options;
     struct media_defaults defaults = {
@@ -88,8 +118,6 @@ static void set_up_prompts(qvl_engine *instance) {
     bool capped = options_switch(options, "interactive") && instance->interactive_max_pixels;
     if (capped)
         defaults.max_pixels = cap;
-    instance->sources = (struct source_policy){
-        .allow_files = true, .allow_urls = true, .base_folder = options_string(options, "media_folder")};
     instance->prompts = (struct prompt_context){
         .config = &instance->config,
         .tokenizer = instance->tokenizer,
@@ -103,6 +131,9 @@ static void set_up_prompts(qvl_engine *instance) {
 }
 
 static bool load_weights(qvl_engine *instance, struct error *err) {
+    instance->metrics = calloc(1, sizeof *instance->metrics);
+    if (!instance->metrics)
+        return fail_memory(err);
     struct digest digest;
     if (!checkpoint_fingerprint(instance->folder, &digest, err))
         return false;
@@ -121,7 +152,8 @@ static bool load_weights(qvl_engine *instance, struct error *err) {
 static bool load(qvl_engine *instance, enum hub_files files, struct error *err) {
     const qvl_options *options = &instance->options;
     instance->adapters = adapters_create(err);
-    if (!instance->adapters || (files == HUB_EVERYTHING && !adapters_locate(instance, err)) ||
+    if (!instance->adapters || !set_up_sources(instance, err) ||
+        (files == HUB_EVERYTHING && !adapters_locate(instance, err)) ||
         !hub_resolve(options_model(options), options_string(options, "revision"), files, &instance->reporter,
                      instance->folder, err) ||
         !config_load(instance->folder, &instance->config, err) || !load_text(instance, err) ||

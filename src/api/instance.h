@@ -6,10 +6,12 @@
 #include <stdatomic.h>
 
 #include "api/adapters.h"
+#include "api/metrics.h"
 #include "api/options.h"
 #include "engine/engine.h"
 #include "media/source.h"
 #include "prompt/prompt.h"
+#include "text/grammar/grammar.h"
 
 struct qvl_engine {
     atomic_int references;
@@ -21,6 +23,9 @@ struct qvl_engine {
     struct model_config config;
     struct tokenizer *tokenizer;
     struct template *template; // NULL when the checkpoint has none
+    bool has_thinking_switch;
+    struct grammar_vocabulary *vocabulary;
+    struct buffer media_hosts;
     struct source_policy sources;
     struct prompt_context prompts;  // points into this struct
     int64_t interactive_max_pixels; // the limit for someone who is waiting; 0 where the usual one will do
@@ -31,6 +36,7 @@ struct qvl_engine {
     char weight_version[17];
     int64_t created;
     struct adapters *adapters;
+    struct metrics *metrics;
     struct engine *engine; // NULL again after qvl_close
 };
 

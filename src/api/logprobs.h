@@ -6,7 +6,20 @@
 #include "api/scores.h"
 #include "text/tokenizer.h"
 
+struct logprobs_style {
+    const struct tokenizer *tokenizer;
+    int alternatives;   // the most to show for a token
+    bool tokens_as_ids; // "token_id:13" in place of a token's text
+};
+
 // OpenAI's {"content": [...]}, from token `first` on.
-json_t *logprobs_of_reply(const struct tokenizer *tokenizer, const struct scores *scores, int64_t first);
+json_t *logprobs_of_chat(struct logprobs_style style, const struct scores *scores, int64_t first);
 // vLLM's list: null for the first position, which nothing predicts, then an object for each score.
-json_t *logprobs_of_prompt(const struct tokenizer *tokenizer, const struct scores *scores);
+json_t *logprobs_of_prompt(struct logprobs_style style, const struct scores *scores);
+
+// A completion's four lists. They start with `unscored_token`, the first of a prompt, unless it is -1.
+// `*characters` counts those of the tokens so far, for `text_offset`.
+json_t *logprobs_start_lists(struct logprobs_style style, int32_t unscored_token, int64_t *characters);
+// Consumes `lists`.
+json_t *logprobs_extend_lists(json_t *lists, struct logprobs_style style, const struct scores *scores,
+                              int64_t first, int64_t *characters);

@@ -141,9 +141,7 @@ qvl_options *qvl_options_create(qvl_error *err) {
     if (options && options->values)
         return options;
     free(options);
-    struct error cause;
-    (void)fail_memory(&cause);
-    export_error(err, &cause);
+    export_memory_error(err);
     return NULL;
 }
 

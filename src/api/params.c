@@ -82,23 +82,37 @@ static bool read_biases(struct params *params, json_t *object, int vocab_size, s
     return true;
 }
 
-static bool read_lengths(struct engine_request *job, const struct fields *fields, int64_t max_model_len,
+static bool read_logprobs(struct params *params, const struct fields *fields, struct error *err) {
+    struct engine_request *job = &params->job;
+    int alternatives = (int)integer_or(fields, "top_logprobs", 0);
+    if (params->kind == REQUEST_CHAT)
+        job->logprobs = is_on(fields, "logprobs") ? alternatives : -1;
+    else
+        job->logprobs = (int)integer_or(fields, "logprobs", -1);
+    params->prompt_logprobs = (int)integer_or(fields, "prompt_logprobs", -1);
+    job->prompt_logprobs = MAX(params->prompt_logprobs, params->echo ? job->logprobs : -1);
+    return alternatives == 0 || job->logprobs >= 0 ||
+           fail(err, ERROR_INVALID, "top_logprobs needs \"logprobs\": true");
+}
+
+static bool read_lengths(struct params *params, const struct fields *fields, int64_t max_model_len,
                          struct error *err) {
+    struct engine_request *job = &params->job;
+    bool is_short = params->kind == REQUEST_COMPLETION && !json_object_get(fields->body, "max_tokens");
     job->choices = (int)integer_or(fields, "n", 1);
     job->max_tokens =
-        integer_or(fields, "max_completion_tokens", integer_or(fields, "max_tokens", max_model_len));
-    job->min_tokens = integer_or(fields, "min_tokens", 0);
-    job->prompt_logprobs = (int)integer_or(fields, "prompt_logprobs", -1);
-    int alternatives = (int)integer_or(fields, "top_logprobs", 0);
-    job->logprobs = is_on(fields, "logprobs") ? alternatives : -1;
+        integer_or(fields, "max_completion_tokens",
+                   integer_or(fields, "max_tokens", is_short ? PARAMS_COMPLETION_TOKENS : max_model_len));
+    params->min_tokens = integer_or(fields, "min_tokens", 0);
 
-    if (alternatives > 0 && job->logprobs < 0)
-        return fail(err, ERROR_INVALID, "top_logprobs needs \"logprobs\": true");
+    if (job->max_tokens == 0 && params->echo)
+        job->prompt_logprobs = MAX(job->prompt_logprobs, 0); // the engine needs something to do
     if (job->max_tokens == 0 && job->prompt_logprobs < 0)
-        return fail(err, ERROR_INVALID, "max_tokens 0 only scores the prompt, so it needs prompt_logprobs");
-    if (job->min_tokens > job->max_tokens)
+        return fail(err, ERROR_INVALID, "max_tokens 0 only scores the prompt, so it needs prompt_logprobs%s",
+                    params->kind == REQUEST_COMPLETION ? " or echo" : "");
+    if (params->min_tokens > job->max_tokens)
         return fail(err, ERROR_INVALID, "min_tokens (%lld) is more than max_tokens (%lld)",
-                    (long long)job->min_tokens, (long long)job->max_tokens);
+                    (long long)params->min_tokens, (long long)job->max_tokens);
     return true;
 }
 
@@ -137,7 +151,7 @@ static bool read_stop_tokens(struct params *params, const struct fields *fields,
 
     const struct generation_config *checkpoint = &instance->config.generation;
     int vocab_size = instance->config.decoder.vocab_size, count = 0;
-    for (int i = 0; i <= checkpoint->eos_count && !is_on(fields, "ignore_eos"); i++) {
+    for (int i = 0; i <= checkpoint->eos_count; i++) {
         int32_t eos = i < checkpoint->eos_count ? checkpoint->eos[i] : tokenizer_eos(instance->tokenizer);
         if (eos >= 0 && eos < vocab_size)
             tokens[count++] = eos;
@@ -150,23 +164,34 @@ static bool read_stop_tokens(struct params *params, const struct fields *fields,
             return false;
         tokens[count++] = (int32_t)rule_integer(json_array_get(ids, i));
     }
-    params->job.stop_tokens = tokens;
-    params->job.stop_token_count = count;
+    params->stop_tokens = tokens;
+    params->stop_token_count = count;
     return true;
 }
 
-bool params_read(struct params *params, const qvl_engine *instance, const json_t *body, struct error *err) {
+bool params_read(struct params *params, const qvl_engine *instance, enum request_kind kind,
+                 const json_t *body, struct error *err) {
     const struct fields fields = {.body = body, .defaults = instance->options.values};
     *params = (struct params){
+        .kind = kind,
+        .has_seed = field(&fields, "seed") != NULL,
+        .ignore_eos = is_on(&fields, "ignore_eos"),
         .include_stop = is_on(&fields, "include_stop_str_in_output"),
         .skip_special_tokens = !json_is_false(field(&fields, "skip_special_tokens")),
         .return_token_ids = is_on(&fields, "return_token_ids"),
+        .tokens_as_ids = is_on(&fields, "return_tokens_as_token_ids"),
+        .echo = is_on(&fields, "echo"),
+        .separate_reasoning = kind == REQUEST_CHAT && !json_is_false(field(&fields, "separate_reasoning")),
+        .include_reasoning = !json_is_false(field(&fields, "include_reasoning")),
         .stream = is_on(&fields, "stream"),
         .stream_usage = json_is_true(json_member(field(&fields, "stream_options"), "include_usage")),
+        .continuous_usage =
+            json_is_true(json_member(field(&fields, "stream_options"), "continuous_usage_stats")),
     };
     return read_sampling(&params->job.sampling, &fields, &instance->config.generation, err) &&
            read_biases(params, json_member(body, "logit_bias"), instance->config.decoder.vocab_size, err) &&
-           read_lengths(&params->job, &fields, instance->plan.max_model_len, err) &&
+           read_logprobs(params, &fields, err) &&
+           read_lengths(params, &fields, instance->plan.max_model_len, err) &&
            read_stops(params, field(&fields, "stop"), err) &&
            read_stop_tokens(params, &fields, instance, err);
 }

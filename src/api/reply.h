@@ -1,35 +1,37 @@
-// What a request has produced, and its JSON: OpenAI's chat completion and its chunks. Functions that
-// return JSON give a new reference, or NULL when out of memory.
+// What a request has produced so far.
 #pragma once
 
 #include "api/choice.h"
+#include "api/constraint.h"
+#include "api/inputs.h"
+
+enum {
+    REPLY_MAX_CHOICES = 16384 // `n` for each prompt
+};
 
 struct reply {
     const qvl_engine *instance;
     struct pick pick;
     struct params params;
-    char id[48];
+    char id[33]; // hex digits
     int64_t created;
 
-    struct prompt prompt;
-    json_t *media;
-    struct scores prompt_scores; // of rows 1 onwards
-    int64_t cached_tokens;
-    struct choice *choices; // [params.job.choices]
+    struct inputs inputs;
+    struct constraint *constraint; // NULL when the text is free
+    struct choice *choices;        // [choice_count], prompt by prompt
+    int choice_count;
+    int64_t completion_tokens, cached_tokens;
+
+    // The stream's progress.
+    int opened_choices;
+    int next_choice; // they take turns
     bool sent_chunk;
 };
 
-// Reads a request into a zeroed reply and builds its prompt. Free the reply even on failure.
-bool reply_prepare(struct reply *reply, const qvl_engine *instance, const char *request, struct error *err);
+// Reads a request into a zeroed reply and builds its prompts. Even on failure, free the reply and
+// release the pick's adapter.
+bool reply_prepare(struct reply *reply, const qvl_engine *instance, enum request_kind kind,
+                   const char *request, struct error *err);
+// What the engine needs for one of the prompts, but for a listener.
+struct engine_request reply_job(const struct reply *reply, int input);
 void reply_free(struct reply *reply);
-
-json_t *reply_completion(const struct reply *reply);
-
-// Whether the choice has anything that no chunk has carried.
-bool reply_has_chunk(const struct reply *reply, int index);
-// All of that, which then counts as sent.
-json_t *reply_take_chunk(struct reply *reply, int index);
-// The last chunk of a stream that asked for usage.
-json_t *reply_usage_chunk(const struct reply *reply);
-
-json_t *reply_prompt_ids(const struct prompt *prompt);

@@ -2,28 +2,39 @@
 // new into an event. No event is ever queued, so a slow reader costs nothing.
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "api/export.h"
-#include "api/reply.h"
+#include "api/render.h"
+#include "base/clock.h"
+
+// One prompt in the engine.
+struct job {
+    qvl_request *request;
+    int input;
+    int64_t id; // 0 until it is submitted
+    double progress;
+    bool has_token, has_ended;
+};
 
 struct qvl_request {
-    atomic_int references; // the caller's, and the engine's until it has ended the request
+    atomic_int references; // the caller's, and one for each job that the engine has
     qvl_engine *instance;
-    int64_t id;
+    double arrival_time;
 
-    pthread_mutex_t lock; // guards what follows; once `ended` is set, only the reader touches `reply`
+    pthread_mutex_t lock; // guards what follows; once every job has ended, only the reader touches `reply`
     pthread_cond_t changed;
     qvl_wake_callback *wake;
     void *wake_user;
     struct reply reply;
+    struct job *jobs; // one for each of the reply's inputs
+    int open_jobs;
     double progress;
-    bool ended;
     struct error failure;
 
     // The reader's own.
     double sent_progress;
-    int next_choice; // choices take turns
     bool sent_usage;
     char *event_text;
 };
@@ -38,24 +49,23 @@ static qvl_request *create(qvl_engine *instance) {
     pthread_cond_init(&request->changed, &attributes);
     pthread_condattr_destroy(&attributes);
     pthread_mutex_init(&request->lock, NULL);
-    atomic_init(&request->references, 2);
+    atomic_init(&request->references, 1);
+    request->arrival_time = clock_seconds();
     instance_retain(instance);
     request->instance = instance;
     return request;
 }
 
-static void destroy(qvl_request *request) {
+static void release(qvl_request *request) {
+    if (atomic_fetch_sub(&request->references, 1) > 1)
+        return;
     reply_free(&request->reply);
+    free(request->jobs);
     free(request->event_text);
     pthread_cond_destroy(&request->changed);
     pthread_mutex_destroy(&request->lock);
     instance_release(request->instance);
     free(request);
-}
-
-static void release(qvl_request *request) {
-    if (atomic_fetch_sub(&request->references, 1) == 1)
-        destroy(request);
 }
 
 // ---- The engine's side
@@ -67,47 +77,129 @@ static void announce(qvl_request *request) {
         request->wake(request->wake_user);
 }
 
+// The first failure is the request's. Called with the lock held.
+static void fail_request(qvl_request *request, const struct error *err) {
+    if (request->failure.kind == ERROR_NONE)
+        request->failure = *err;
+}
+
+// Where the job's choice stands in the reply.
+static int index_of(const struct job *job, int choice) {
+    return job->input * job->request->reply.params.job.choices + choice;
+}
+
 static void on_progress(void *user, double fraction) {
-    qvl_request *request = user;
+    struct job *job = user;
+    qvl_request *request = job->request;
     pthread_mutex_lock(&request->lock);
-    request->progress = fraction;
+    request->progress += (fraction - job->progress) / request->reply.inputs.count;
+    job->progress = fraction;
     announce(request);
     pthread_mutex_unlock(&request->lock);
 }
 
 static void on_prompt_token(void *user, int64_t row, const struct token_score *score) {
     (void)row; // they come in order
-    qvl_request *request = user;
+    const struct job *job = user;
+    qvl_request *request = job->request;
     pthread_mutex_lock(&request->lock);
-    if (!scores_append(&request->reply.prompt_scores, score))
+    if (!scores_append(&request->reply.inputs.items[job->input].scores, score))
         (void)fail_memory(&request->failure);
     pthread_mutex_unlock(&request->lock);
 }
 
-static bool on_token(void *user, int index, const struct token_score *score, enum finish_reason finish) {
-    qvl_request *request = user;
-    struct reply *reply = &request->reply;
+// A mask takes a while, and needs no lock: only this thread uses the constraint, or adds tokens.
+static const uint32_t *on_allowed_tokens(void *user, int choice) {
+    const struct job *job = user;
+    qvl_request *request = job->request;
+    int index = index_of(job, choice);
+    struct error err;
+    const uint32_t *mask =
+        constraint_mask(request->reply.constraint, index, request->reply.choices[index].tokens.count, &err);
+    if (!mask) { // the token that is now drawn will be dropped
+        pthread_mutex_lock(&request->lock);
+        fail_request(request, &err);
+        pthread_mutex_unlock(&request->lock);
+    }
+    return mask;
+}
+
+static void count_token(struct job *job, struct choice *choice) {
+    qvl_request *request = job->request;
+    struct metrics *metrics = request->instance->metrics;
+    double now = clock_seconds();
+    if (!job->has_token) {
+        metrics->prompt_tokens += request->reply.inputs.items[job->input].prompt.row_count;
+        metrics_observe(metrics, LATENCY_FIRST_TOKEN, now - request->arrival_time);
+    }
+    if (choice->tokens.count > 1)
+        metrics_observe(metrics, LATENCY_INTER_TOKEN, now - choice->last_token_time);
+    job->has_token = true;
+    choice->last_token_time = now;
+    metrics->generation_tokens++;
+    request->reply.completion_tokens++;
+}
+
+// Called with the lock held.
+static bool add_token(struct job *job, int index, const struct token_score *score, enum finish_reason finish,
+                      struct error *err) {
+    struct reply *reply = &job->request->reply;
+    struct choice *choice = &reply->choices[index];
+    if (!choice_add(choice, &reply->params, score, finish))
+        return fail_memory(err);
+    count_token(job, choice);
+    if (reply->constraint && choice->finish_reason)
+        constraint_finish(reply->constraint, index);
+    return !reply->constraint || choice->finish_reason ||
+           constraint_advance(reply->constraint, index, score->chosen.token, err);
+}
+
+static bool on_token(void *user, int choice, const struct token_score *score, enum finish_reason finish) {
+    struct job *job = user;
+    qvl_request *request = job->request;
+    int index = index_of(job, choice);
     pthread_mutex_lock(&request->lock);
-    if (!choice_add(&reply->choices[index], &reply->params, score, finish))
-        (void)fail_memory(&request->failure);
-    bool goes_on = !reply->choices[index].finish_reason && request->failure.kind == ERROR_NONE;
-    if (reply->params.stream)
+    bool goes_on = request->failure.kind == ERROR_NONE &&
+                   add_token(job, index, score, finish, &request->failure) &&
+                   !request->reply.choices[index].finish_reason;
+    if (request->reply.params.stream)
         announce(request);
     pthread_mutex_unlock(&request->lock);
     return goes_on;
 }
 
+// Called with the lock held.
+static void end_choices(const struct job *job) {
+    qvl_request *request = job->request;
+    enum error_kind failure = request->failure.kind;
+    for (int i = 0; i < request->reply.params.job.choices; i++) {
+        struct choice *choice = &request->reply.choices[index_of(job, i)];
+        if (!choice->finish_reason && failure == ERROR_NONE) // there was no room for a token
+            choice->finish_reason = "length";
+        enum outcome outcome = failure == ERROR_CANCELLED ? OUTCOME_ABORT : OUTCOME_ERROR;
+        if (choice->finish_reason)
+            outcome = strcmp(choice->finish_reason, "stop") == 0 ? OUTCOME_STOP : OUTCOME_LENGTH;
+        request->instance->metrics->outcomes[outcome]++;
+    }
+}
+
 static void on_ended(void *user, const struct error *err, int64_t cached_tokens) {
-    qvl_request *request = user;
-    struct reply *reply = &request->reply;
+    struct job *job = user;
+    qvl_request *request = job->request;
+    struct metrics *metrics = request->instance->metrics;
     pthread_mutex_lock(&request->lock);
     if (err)
-        request->failure = *err;
-    for (int i = 0; i < reply->params.job.choices && !err; i++)
-        if (!reply->choices[i].finish_reason) // there was no room for a token
-            reply->choices[i].finish_reason = "length";
-    reply->cached_tokens = cached_tokens;
-    request->ended = true;
+        fail_request(request, err);
+    end_choices(job);
+    if (request->failure.kind == ERROR_NONE) {
+        metrics_observe(metrics, LATENCY_END_TO_END, clock_seconds() - request->arrival_time);
+        if (!job->has_token)
+            metrics->prompt_tokens += request->reply.inputs.items[job->input].prompt.row_count;
+    }
+    metrics->open_prompts--;
+    request->reply.cached_tokens += cached_tokens;
+    job->has_ended = true;
+    request->open_jobs--;
     announce(request);
     pthread_mutex_unlock(&request->lock);
     release(request);
@@ -115,35 +207,60 @@ static void on_ended(void *user, const struct error *err, int64_t cached_tokens)
 
 // ---- The caller's side
 
-static bool start(qvl_request *request, const char *text, struct error *err) {
-    if (!reply_prepare(&request->reply, request->instance, text, err))
-        return false;
-    struct engine_request job = request->reply.params.job;
-    job.adapter = request->reply.pick.adapter;
-    job.prompt = &request->reply.prompt;
-    job.listener = (struct engine_listener){
+static bool start_job(qvl_request *request, int input, struct error *err) {
+    struct job *job = &request->jobs[input];
+    *job = (struct job){.request = request, .input = input};
+    struct engine_request spec = reply_job(&request->reply, input);
+    spec.listener = (struct engine_listener){
         .progress = on_progress,
         .prompt_token = on_prompt_token,
+        .allowed_tokens = request->reply.constraint ? on_allowed_tokens : NULL,
         .token = on_token,
         .ended = on_ended,
-        .user = request,
+        .user = job,
     };
-    request->id = engine_submit(request->instance->engine, &job, err);
-    return request->id != 0;
+    request->references++;
+    request->instance->metrics->open_prompts++;
+    job->id = engine_submit(request->instance->engine, &spec, err);
+    if (job->id)
+        return true;
+    request->references--;
+    request->instance->metrics->open_prompts--;
+    return request->reply.inputs.count > 1 && fail_within(err, "prompt %d", input);
+}
+
+static bool start_jobs(qvl_request *request, struct error *err) {
+    int count = request->reply.inputs.count;
+    request->jobs = calloc((size_t)count, sizeof *request->jobs);
+    request->open_jobs = count;
+    bool ok = request->jobs || fail_memory(err);
+    for (int i = 0; ok && i < count; i++)
+        ok = start_job(request, i, err);
+    return ok;
+}
+
+static qvl_request *submit(qvl_engine *engine, enum request_kind kind, const char *text, qvl_error *err) {
+    qvl_request *request = create(engine);
+    if (!request) {
+        export_memory_error(err);
+        return NULL;
+    }
+    struct error cause;
+    bool ok = reply_prepare(&request->reply, engine, kind, text, &cause) && start_jobs(request, &cause);
+    engine_release_adapter(request->reply.pick.adapter); // the jobs have holds of their own
+    if (ok)
+        return request;
+    qvl_request_close(request);
+    export_error(err, &cause);
+    return NULL;
 }
 
 qvl_request *qvl_submit(qvl_engine *engine, const char *request, qvl_error *err) {
-    struct error cause;
-    qvl_request *handle = create(engine);
-    bool ok = handle ? start(handle, request, &cause) : fail_memory(&cause);
-    if (handle)
-        engine_release_adapter(handle->reply.pick.adapter);
-    if (ok)
-        return handle;
-    if (handle)
-        destroy(handle);
-    export_error(err, &cause);
-    return NULL;
+    return submit(engine, REQUEST_CHAT, request, err);
+}
+
+qvl_request *qvl_submit_completion(qvl_engine *engine, const char *request, qvl_error *err) {
+    return submit(engine, REQUEST_COMPLETION, request, err);
 }
 
 bool qvl_request_streams(const qvl_request *request) {
@@ -151,35 +268,29 @@ bool qvl_request_streams(const qvl_request *request) {
 }
 
 int64_t qvl_request_prompt_tokens(const qvl_request *request) {
-    return request->reply.prompt.row_count;
+    return request->reply.inputs.tokens;
 }
 
 // Called with the lock held. Sets `*value` for an event that carries JSON.
 static qvl_event take_event(qvl_request *request, json_t **value) {
     struct reply *reply = &request->reply;
-    if (request->progress > request->sent_progress && !request->ended) {
+    if (request->progress > request->sent_progress && request->open_jobs > 0) {
         request->sent_progress = request->progress;
-        *value = json_pack("{sf}", "fraction", request->progress);
+        *value = json_pack("{sf}", "fraction", MIN(request->progress, 1.0));
         return QVL_EVENT_PROGRESS;
     }
-    for (int turn = 0; reply->params.stream && turn < reply->params.job.choices; turn++) {
-        int index = request->next_choice;
-        request->next_choice = (index + 1) % reply->params.job.choices;
-        if (request->failure.kind != ERROR_MEMORY && reply_has_chunk(reply, index)) {
-            *value = reply_take_chunk(reply, index);
-            return QVL_EVENT_CHUNK;
-        }
-    }
+    if (reply->params.stream && request->failure.kind != ERROR_MEMORY && render_next_chunk(reply, value))
+        return QVL_EVENT_CHUNK;
     if (request->failure.kind != ERROR_NONE)
         return QVL_EVENT_ERROR;
-    if (!request->ended)
+    if (request->open_jobs > 0)
         return QVL_EVENT_NONE;
     if (reply->params.stream && reply->params.stream_usage && !request->sent_usage) {
         request->sent_usage = true;
-        *value = reply_usage_chunk(reply);
+        *value = render_usage_chunk(reply);
         return QVL_EVENT_CHUNK;
     }
-    *value = reply_completion(reply);
+    *value = render_reply(reply);
     return QVL_EVENT_REPLY;
 }
 
@@ -228,10 +339,10 @@ void qvl_request_watch(qvl_request *request, qvl_wake_callback *wake, void *user
 
 void qvl_request_cancel(qvl_request *request) {
     pthread_mutex_lock(&request->lock);
-    bool ended = request->ended;
+    for (int i = 0; request->jobs && i < request->reply.inputs.count; i++)
+        if (request->jobs[i].id && !request->jobs[i].has_ended)
+            engine_cancel(request->instance->engine, request->jobs[i].id);
     pthread_mutex_unlock(&request->lock);
-    if (!ended)
-        engine_cancel(request->instance->engine, request->id);
 }
 
 void qvl_request_close(qvl_request *request) {

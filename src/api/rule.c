@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     SHOWN_BYTES = 80
@@ -73,6 +74,11 @@ bool rule_check(const struct rule *rule, const char *name, const json_t *value, 
         error_set(err, ERROR_INVALID, "%s must be %s, not %.*s", name, wanted, SHOWN_BYTES, shown);
     free(text);
     return false;
+}
+
+bool rule_is_string(const json_t *value, const char *text) {
+    return json_is_string(value) && json_string_length(value) == strlen(text) &&
+           strcmp(json_string_value(value), text) == 0;
 }
 
 int64_t rule_integer(const json_t *value) {

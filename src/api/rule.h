@@ -21,5 +21,6 @@ struct rule {
 
 // Errors start with `name`.
 bool rule_check(const struct rule *rule, const char *name, const json_t *value, struct error *err);
+bool rule_is_string(const json_t *value, const char *text);
 // A value that passed RULE_INTEGER, which admits 2.0 as well as 2.
 int64_t rule_integer(const json_t *value);

@@ -5,102 +5,159 @@
 #include "engine/sampling.h"
 #include "prompt/prompt.h"
 
+enum {
+    CHAT = REQUEST_CHAT | REQUEST_TOKENIZE,
+    COMPLETION = REQUEST_COMPLETION | REQUEST_TOKENIZE,
+    BOTH = CHAT | COMPLETION,
+};
+
 static const struct field {
     const char *name;
     struct rule rule;
+    int kinds;
 } FIELDS[] = {
-    {"model", {.type = RULE_STRING}},
-    {"n", {.type = RULE_INTEGER, .min = 1, .max = SCHEMA_MAX_CHOICES}},
-    {"seed", {.type = RULE_INTEGER, .min = -0x1p63, .max = 0x1p63}},
-    {"max_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}},
-    {"max_completion_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}},
-    {"min_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}},
-    {"temperature", {.type = RULE_NUMBER, .max = 100}},
-    {"top_p", {.type = RULE_NUMBER, .max = 1}},
-    {"min_p", {.type = RULE_NUMBER, .max = 1}},
-    {"top_k", {.type = RULE_INTEGER, .min = -1, .max = INT32_MAX}},
-    {"repetition_penalty", {.type = RULE_NUMBER, .min = 0.01, .max = 100}},
-    {"presence_penalty", {.type = RULE_NUMBER, .min = -2, .max = 2}},
-    {"frequency_penalty", {.type = RULE_NUMBER, .min = -2, .max = 2}},
-    {"logit_bias", {.type = RULE_OBJECT}},
-    {"stop", {.type = RULE_ANY}},
-    {"stop_token_ids", {.type = RULE_ANY}},
-    {"include_stop_str_in_output", {.type = RULE_BOOLEAN}},
-    {"ignore_eos", {.type = RULE_BOOLEAN}},
-    {"skip_special_tokens", {.type = RULE_BOOLEAN}},
-    {"logprobs", {.type = RULE_BOOLEAN}},
-    {"top_logprobs", {.type = RULE_INTEGER, .max = MAX_TOP_LOGPROBS}},
-    {"prompt_logprobs", {.type = RULE_INTEGER, .max = MAX_TOP_LOGPROBS}},
-    {"return_token_ids", {.type = RULE_BOOLEAN}},
-    {"stream", {.type = RULE_BOOLEAN}},
-    {"stream_options", {.type = RULE_OBJECT}},
+    {"model", {.type = RULE_STRING}, BOTH | REQUEST_DETOKENIZE},
+    {"n", {.type = RULE_INTEGER, .min = 1, .max = SCHEMA_MAX_CHOICES}, BOTH},
+    {"seed", {.type = RULE_INTEGER, .min = -0x1p63, .max = 0x1p63}, BOTH},
+    {"max_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}, BOTH},
+    {"max_completion_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}, BOTH},
+    {"min_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}, BOTH},
+    {"temperature", {.type = RULE_NUMBER, .max = 100}, BOTH},
+    {"top_p", {.type = RULE_NUMBER, .max = 1}, BOTH},
+    {"min_p", {.type = RULE_NUMBER, .max = 1}, BOTH},
+    {"top_k", {.type = RULE_INTEGER, .min = -1, .max = INT32_MAX}, BOTH},
+    {"repetition_penalty", {.type = RULE_NUMBER, .min = 0.01, .max = 100}, BOTH},
+    {"presence_penalty", {.type = RULE_NUMBER, .min = -2, .max = 2}, BOTH},
+    {"frequency_penalty", {.type = RULE_NUMBER, .min = -2, .max = 2}, BOTH},
+    {"logit_bias", {.type = RULE_OBJECT}, BOTH},
+    {"stop", {.type = RULE_ANY}, BOTH},
+    {"stop_token_ids", {.type = RULE_ANY}, BOTH},
+    {"include_stop_str_in_output", {.type = RULE_BOOLEAN}, BOTH},
+    {"ignore_eos", {.type = RULE_BOOLEAN}, BOTH},
+    {"skip_special_tokens", {.type = RULE_BOOLEAN}, BOTH},
+    {"prompt_logprobs", {.type = RULE_INTEGER, .max = MAX_TOP_LOGPROBS}, BOTH},
+    {"return_token_ids", {.type = RULE_BOOLEAN}, BOTH},
+    {"stream", {.type = RULE_BOOLEAN}, BOTH},
+    {"stream_options", {.type = RULE_OBJECT}, BOTH},
+    {"return_tokens_as_token_ids", {.type = RULE_BOOLEAN}, BOTH},
+    {"response_format", {.type = RULE_OBJECT}, BOTH},
+    {"structured_outputs", {.type = RULE_OBJECT}, BOTH},
+    {"guided_json", {.type = RULE_ANY}, BOTH},
+    {"guided_regex", {.type = RULE_ANY}, BOTH},
+    {"guided_choice", {.type = RULE_ANY}, BOTH},
+
+    {"logprobs", {.type = RULE_BOOLEAN}, CHAT},
+    {"top_logprobs", {.type = RULE_INTEGER, .max = MAX_TOP_LOGPROBS}, CHAT},
+    {"tool_choice", {.type = RULE_ANY}, CHAT},
+    {"parallel_tool_calls", {.type = RULE_BOOLEAN}, CHAT},
+    {"separate_reasoning", {.type = RULE_BOOLEAN}, CHAT},
+    {"include_reasoning", {.type = RULE_BOOLEAN}, CHAT},
+
+    {"prompt", {.type = RULE_ANY}, COMPLETION},
+    {"logprobs", {.type = RULE_INTEGER, .max = MAX_TOP_LOGPROBS}, COMPLETION},
+    {"echo", {.type = RULE_BOOLEAN}, COMPLETION},
+    {"add_special_tokens", {.type = RULE_BOOLEAN}, COMPLETION},
+
+    {"return_token_strs", {.type = RULE_BOOLEAN}, REQUEST_TOKENIZE},
+    {"tokens", {.type = RULE_ANY}, REQUEST_DETOKENIZE},
 
     // These cannot change the answer.
-    {"user", {.type = RULE_ANY}},
-    {"metadata", {.type = RULE_ANY}},
-    {"store", {.type = RULE_ANY}},
-    {"service_tier", {.type = RULE_ANY}},
-    {"safety_identifier", {.type = RULE_ANY}},
-    {"prompt_cache_key", {.type = RULE_ANY}},
-    {"prompt_cache_retention", {.type = RULE_ANY}},
-    {"prediction", {.type = RULE_ANY}},
-    {"priority", {.type = RULE_ANY}},
-    {"request_id", {.type = RULE_ANY}},
+    {"user", {.type = RULE_ANY}, BOTH},
+    {"metadata", {.type = RULE_ANY}, BOTH},
+    {"store", {.type = RULE_ANY}, BOTH},
+    {"service_tier", {.type = RULE_ANY}, BOTH},
+    {"safety_identifier", {.type = RULE_ANY}, BOTH},
+    {"prompt_cache_key", {.type = RULE_ANY}, BOTH},
+    {"prompt_cache_retention", {.type = RULE_ANY}, BOTH},
+    {"prompt_cache_options", {.type = RULE_ANY}, BOTH},
+    {"spaces_between_special_tokens", {.type = RULE_ANY}, BOTH},
+    {"guided_decoding_backend", {.type = RULE_ANY}, BOTH},
+    {"prediction", {.type = RULE_ANY}, BOTH},
+    {"priority", {.type = RULE_ANY}, BOTH},
+    {"request_id", {.type = RULE_ANY}, BOTH},
 
     // These would, so they pass only with a value that asks for nothing.
-    {"response_format", {.supported = "[{\"type\": \"text\"}]"}},
-    {"structured_outputs", {.supported = "[{}]"}},
-    {"tool_choice", {.supported = "[\"auto\", \"none\"]"}},
-    {"parallel_tool_calls", {.supported = "[true]"}},
-    {"modalities", {.supported = "[[\"text\"]]"}},
-    {"best_of", {.supported = "[1]"}},
-    {"use_beam_search", {.supported = "[false]"}},
-    {"length_penalty", {.supported = "[1]"}},
-    {"echo", {.supported = "[false]"}},
-    {"add_special_tokens", {.supported = "[false]"}},
-    {"bad_words", {.supported = "[[]]"}},
-    {"allowed_token_ids", {.supported = "[]"}},
-    {"truncate_prompt_tokens", {.supported = "[]"}},
-    {"guided_json", {.supported = "[]"}},
-    {"guided_regex", {.supported = "[]"}},
-    {"guided_choice", {.supported = "[]"}},
-    {"guided_grammar", {.supported = "[]"}},
-    {"reasoning_effort", {.supported = "[]"}},
-    {"chat_template", {.supported = "[]"}},
+    {"modalities", {.supported = "[[\"text\"]]"}, BOTH},
+    {"best_of", {.supported = "[1]"}, BOTH},
+    {"use_beam_search", {.supported = "[false]"}, BOTH},
+    {"length_penalty", {.supported = "[1]"}, BOTH},
+    {"echo", {.supported = "[false]"}, BOTH},
+    {"add_special_tokens", {.supported = "[false]"}, BOTH},
+    {"bad_words", {.supported = "[[]]"}, BOTH},
+    {"allowed_token_ids", {.supported = "[]"}, BOTH},
+    {"truncate_prompt_tokens", {.supported = "[]"}, BOTH},
+    {"guided_grammar", {.supported = "[]"}, BOTH},
+    {"reasoning_effort", {.supported = "[]"}, BOTH},
+    {"verbosity", {.supported = "[\"medium\"]"}, BOTH},
+    {"suffix", {.supported = "[\"\"]"}, BOTH},
+    {"functions", {.supported = "[[]]"}, BOTH},
+    {"function_call", {.supported = "[\"none\"]"}, BOTH},
+    {"chat_template", {.supported = "[]"}, BOTH},
 };
 
-const struct rule *schema_rule(const char *field) {
+static const struct rule *find_rule(const char *field, enum request_kind kind) {
     for (size_t i = 0; i < COUNT_OF(FIELDS); i++)
-        if (strcmp(FIELDS[i].name, field) == 0)
+        if ((FIELDS[i].kinds & kind) && strcmp(FIELDS[i].name, field) == 0)
             return &FIELDS[i].rule;
     return NULL;
 }
 
-static bool check_fields(json_t *request, struct error *err) {
-    if (!json_is_object(request))
-        return fail(err, ERROR_INVALID, "a request must be a JSON object, such as {\"messages\": [...]}");
-    const char *name;
-    json_t *value;
-    json_object_foreach(request, name, value) {
-        if (json_is_null(value) || prompt_reads_field(name))
-            continue;
-        const struct rule *rule = schema_rule(name);
-        if (!rule)
-            return fail(err, ERROR_INVALID, "\"%s\" is not a request field%s", name,
-                        strcmp(name, "prompt") == 0 ? "; put the text in \"messages\""
-                                                    : "; data of your own can go in \"metadata\"");
-        if (!rule_check(rule, name, value, err))
+const struct rule *schema_rule(const char *field) {
+    return find_rule(field, REQUEST_CHAT);
+}
+
+static bool is_within_depth(json_t *value, int depth) {
+    if (depth == 0)
+        return !json_is_array(value) && !json_is_object(value);
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (!is_within_depth(json_array_get(value, i), depth - 1))
+            return false;
+    const char *key;
+    json_t *member;
+    json_object_foreach(value, key, member) {
+        if (!is_within_depth(member, depth - 1))
             return false;
     }
     return true;
 }
 
-json_t *schema_parse(const char *text, struct error *err) {
+static bool check_field(const char *name, json_t *value, enum request_kind kind, struct error *err) {
+    if (!is_within_depth(value, SCHEMA_MAX_DEPTH - 1))
+        return fail(err, ERROR_INVALID, "%s is nested past the limit of %d levels", name, SCHEMA_MAX_DEPTH);
+    bool is_prompts =
+        kind & CHAT ? prompt_reads_field(name) : kind & COMPLETION && prompt_is_media_field(name);
+    if (json_is_null(value) || is_prompts)
+        return true;
+    const struct rule *rule = find_rule(name, kind);
+    if (rule)
+        return rule_check(rule, name, value, err);
+    const char *advice = kind & BOTH ? "; data of your own can go in \"metadata\"" : "";
+    if (kind == REQUEST_CHAT && strcmp(name, "prompt") == 0)
+        advice = "; put the text in \"messages\"";
+    if (kind == REQUEST_COMPLETION && (prompt_reads_field(name) || schema_rule(name)))
+        advice = " of completions; it belongs to chat requests";
+    return fail(err, ERROR_INVALID, "\"%s\" is not a request field%s", name, advice);
+}
+
+static bool check_fields(json_t *request, enum request_kind kind, struct error *err) {
+    if (!json_is_object(request))
+        return fail(err, ERROR_INVALID, "a request must be a JSON object%s",
+                    kind == REQUEST_CHAT ? ", such as {\"messages\": [...]}" : "");
+    const char *name;
+    json_t *value;
+    json_object_foreach(request, name, value) {
+        if (!check_field(name, value, kind, err))
+            return false;
+    }
+    return true;
+}
+
+json_t *schema_parse(const char *text, enum request_kind kind, struct error *err) {
     json_error_t why;
     json_t *request = json_loads(text, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &why);
     if (!request) {
         error_set(err, ERROR_INVALID, "the request is not valid JSON: %s", why.text);
-    } else if (!check_fields(request, err)) {
+    } else if (!check_fields(request, kind, err)) {
         json_decref(request);
         request = NULL;
     }

@@ -5,9 +5,17 @@
 
 enum {
     SCHEMA_MAX_CHOICES = 1024,
+    SCHEMA_MAX_DEPTH = 256, // of arrays and objects within each other
+};
+
+enum request_kind {
+    REQUEST_CHAT = 1,
+    REQUEST_COMPLETION = 2,
+    REQUEST_TOKENIZE = 4, // takes the fields of the two above as well
+    REQUEST_DETOKENIZE = 8,
 };
 
 // Parses a request and checks each field by itself. The caller owns the reference.
-json_t *schema_parse(const char *text, struct error *err);
-// NULL when there is no such field.
+json_t *schema_parse(const char *text, enum request_kind kind, struct error *err);
+// That of a field of chat requests, or NULL when there is no such field.
 const struct rule *schema_rule(const char *field);

@@ -6,6 +6,7 @@
 
 struct reader {
     const struct items *items;
+    const char *field;
     const json_t *given;
     size_t at;
     struct buffer *ids;
@@ -21,14 +22,13 @@ static int32_t id_at(const json_t *given, size_t index) {
     return id ? (int32_t)json_integer_value(id) : -1;
 }
 
-static bool check_ids(const json_t *given, int vocab_size, struct error *err) {
+static bool check_ids(const json_t *given, const char *field, int vocab_size, struct error *err) {
     if (json_array_size(given) == 0)
-        return fail(err, ERROR_INVALID, "prompt_token_ids: expected an array of at least one id");
+        return fail(err, ERROR_INVALID, "%s: expected an array of at least one id", field);
     for (size_t i = 0; i < json_array_size(given); i++) {
         const json_t *id = json_array_get(given, i);
         if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) >= vocab_size)
-            return fail(err, ERROR_INVALID, "prompt_token_ids[%zu]: expected an id from 0 to %d", i,
-                        vocab_size - 1);
+            return fail(err, ERROR_INVALID, "%s[%zu]: expected an id from 0 to %d", field, i, vocab_size - 1);
     }
     return true;
 }
@@ -57,8 +57,8 @@ static bool read_span(struct reader *reader, enum media_kind kind, struct error 
     int *index = &reader->kinds[kind].item, *span = &reader->kinds[kind].span;
     const char *name = media_kind_name(kind);
     if (*index == items_count(reader->items, kind))
-        return fail(err, ERROR_INVALID, "prompt_token_ids[%zu]: no %s is left for this pad; \"%ss\" gives %d",
-                    reader->at, name, name, *index);
+        return fail(err, ERROR_INVALID, "%s[%zu]: no %s is left for this pad; \"%ss\" gives %d",
+                    reader->field, reader->at, name, name, *index);
     const struct item *item = items_at(reader->items, kind, *index);
     int32_t pad = items_pad(reader->items, kind);
     int64_t run = 1;
@@ -69,11 +69,10 @@ static bool read_span(struct reader *reader, enum media_kind kind, struct error 
     bool is_whole_item =
         reader->kinds[kind].one_pad_each || (*span == 0 && run == 1 && item->span_tokens > 1);
     if (!is_whole_item && run != item->span_tokens)
-        return fail(
-            err, ERROR_INVALID,
-            "prompt_token_ids[%zu]: %s %d needs %lld pads here, not %lld; check max_pixels, or give one "
-            "pad for it",
-            reader->at, name, *index, (long long)item->span_tokens, (long long)run);
+        return fail(err, ERROR_INVALID,
+                    "%s[%zu]: %s %d needs %lld pads here, not %lld; check max_pixels, or give one "
+                    "pad for it",
+                    reader->field, reader->at, name, *index, (long long)item->span_tokens, (long long)run);
     if (is_whole_item || ++*span == item->spans) {
         ++*index;
         *span = 0;
@@ -95,10 +94,11 @@ static bool load_side(const json_t *request, struct items *items, enum media_kin
     return true;
 }
 
-bool outline_from_ids(const json_t *request, struct items *items, struct buffer *ids, struct error *err) {
-    struct reader reader = {.items = items, .given = json_member(request, "prompt_token_ids"), .ids = ids};
+bool outline_from_ids(const json_t *request, const char *field, struct items *items, struct buffer *ids,
+                      struct error *err) {
+    struct reader reader = {.items = items, .field = field, .given = json_member(request, field), .ids = ids};
     size_t count = json_array_size(reader.given);
-    if (!check_ids(reader.given, items->context->config->decoder.vocab_size, err))
+    if (!check_ids(reader.given, field, items->context->config->decoder.vocab_size, err))
         return false;
     for (enum media_kind kind = 0; kind < MEDIA_KINDS; kind++) {
         if (!load_side(request, items, kind, err))
@@ -121,7 +121,7 @@ bool outline_from_ids(const json_t *request, struct items *items, struct buffer 
     }
     for (enum media_kind kind = 0; kind < MEDIA_KINDS; kind++)
         if (reader.kinds[kind].item < items_count(items, kind))
-            return fail(err, ERROR_INVALID, "prompt_token_ids: it has pads (id %d) for %d of the %d %ss",
+            return fail(err, ERROR_INVALID, "%s: it has pads (id %d) for %d of the %d %ss", field,
                         items_pad(items, kind), reader.kinds[kind].item, items_count(items, kind),
                         media_kind_name(kind));
     return !ids->failed || fail_memory(err);

@@ -40,12 +40,33 @@ static bool check_room(const struct items *items, const struct item_plan *plan, 
                 (long long)items->context->max_tokens, plan->advice);
 }
 
+static bool add_to_tally(const struct items *items, const struct item_plan *plan, int64_t tokens,
+                         struct error *err) {
+    struct media_tally *tally = items->tally;
+    int64_t max_tokens = MAX(PROMPT_MAX_MEDIA_TOKENS, items->context->config->decoder.max_positions);
+    tally->items++;
+    tally->tokens += tokens;
+    tally->pixels += (int64_t)plan->frames * plan->original.height * plan->original.width;
+    if (tally->items > PROMPT_MAX_MEDIA)
+        return fail(err, ERROR_INVALID,
+                    "it takes the request past the limit of %d pictures, pages and videos", PROMPT_MAX_MEDIA);
+    if (tally->tokens > max_tokens)
+        return fail(err, ERROR_INVALID, "it takes the request's media past the limit of %lld tokens; %s",
+                    (long long)max_tokens, plan->advice);
+    if (tally->pixels > (int64_t)PROMPT_MAX_MEGAPIXELS * 1000000)
+        return fail(err, ERROR_INVALID,
+                    "it takes the request past the limit of %d megapixels to decode; send fewer or smaller "
+                    "pictures and frames",
+                    PROMPT_MAX_MEGAPIXELS);
+    return true;
+}
+
 struct item *items_add(struct items *items, const struct item_plan *plan, struct error *err) {
     const struct model_config *config = items->context->config;
     struct pixels pixels = {plan->frames, plan->resized.height, plan->resized.width, NULL};
     struct token_grid grid = token_grid_of(&config->tower, &pixels);
     int64_t tokens = token_grid_count(grid);
-    if (!check_room(items, plan, tokens, err))
+    if (!check_room(items, plan, tokens, err) || !add_to_tally(items, plan, tokens, err))
         return NULL;
 
     struct item *item = buffer_extend(&items->lists[plan->kind], sizeof *item);

@@ -32,9 +32,10 @@ struct item {
     double seconds_per_patch; // between a video's temporal patches
 };
 
-// Set `context` and `options`, and zero the rest, to start.
+// Set `context`, `tally` and `options`, and zero the rest, to start.
 struct items {
     const struct prompt_context *context;
+    struct media_tally *tally;
     struct media_options options;     // the request's
     struct buffer lists[MEDIA_KINDS]; // of struct item, in the request's order
     int64_t tokens;                   // of all the items

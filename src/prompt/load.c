@@ -10,9 +10,13 @@ static bool names_source(const char *key, enum media_kind kind) {
     return strcmp(key, "url") == 0 || strcmp(key, "path") == 0 || strcmp(key, "base64") == 0;
 }
 
-// Members that clients send and that cannot change the answer.
-static bool is_ignorable(const char *key) {
-    return strcmp(key, "type") == 0 || strcmp(key, "uuid") == 0 || strcmp(key, "cache_control") == 0;
+bool part_ignores_member(const char *key) {
+    static const char *const keys[] = {
+        "type", "uuid", "id", "index", "annotations", "cache_control", "prompt_cache_breakpoint"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        if (strcmp(key, keys[i]) == 0)
+            return true;
+    return false;
 }
 
 // Reads the options, and takes the one member that names a source.
@@ -20,7 +24,7 @@ static bool read_members(struct media_request *request, enum media_kind kind, st
     json_t *object = (json_t *)request->source, *value = NULL;
     const char *key = NULL, *source_key = NULL;
     json_object_foreach(object, key, value) {
-        if (json_is_null(value) || is_ignorable(key))
+        if (json_is_null(value) || part_ignores_member(key))
             continue;
         if (!names_source(key, kind)) {
             if (!options_read(&request->options, key, value, err))

@@ -9,6 +9,9 @@
 bool load_media(struct items *items, enum media_kind kind, const json_t *value, const char *field,
                 struct error *err);
 
+// Whether this is a member of content parts that clients send and that cannot change the answer.
+bool part_ignores_member(const char *key);
+
 // One picture or video as a request spells it.
 struct media_request {
     const char *field;

@@ -158,7 +158,7 @@ static bool add_part(struct reader *reader, const json_t *part, const char *fiel
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach((json_t *)part, key, value) {
-        if (!json_is_null(value) && value != text && value != type && strcmp(key, "cache_control") != 0)
+        if (!json_is_null(value) && value != text && !part_ignores_member(key))
             return fail(err, ERROR_INVALID, "%s: a text part has no \"%s\"", field, key);
     }
     return add_text(reader, text, parts, err);
@@ -195,8 +195,10 @@ static json_t *join_text(const json_t *parts) {
 
 static bool read_content(struct reader *reader, json_t *message, size_t index, struct error *err) {
     const json_t *role = json_member(message, "role"), *content = json_member(message, "content");
-    if (!json_object_get(message, "content") && !string_is(role, "assistant"))
-        return fail(err, ERROR_INVALID, "messages[%zu]: \"content\" is missing", index);
+    // A tool may have returned nothing, and an assistant may only have called one.
+    bool may_be_null = string_is(role, "tool") && json_object_get(message, "content");
+    if (!content && !may_be_null && !string_is(role, "assistant"))
+        return fail(err, ERROR_INVALID, "messages[%zu]: \"content\" is missing or null", index);
     json_t *parts = json_array();
     if (!parts)
         return fail_memory(err);
@@ -283,6 +285,9 @@ static bool read_messages(struct reader *reader, const json_t *request, json_t *
     const json_t *given = json_member(request, "messages");
     if (json_array_size(given) == 0)
         return fail(err, ERROR_INVALID, "messages: expected an array of at least one message");
+    if (json_array_size(given) > PROMPT_MAX_MESSAGES)
+        return fail(err, ERROR_INVALID, "messages: %zu are more than the limit of %d", json_array_size(given),
+                    PROMPT_MAX_MESSAGES);
     for (enum media_kind kind = 0; kind < MEDIA_KINDS; kind++)
         if (!side_media_read(&reader->sides[kind], request, kind, err))
             return false;

@@ -6,8 +6,9 @@
 
 // From `messages`, through the chat template.
 bool outline_from_chat(const json_t *request, struct items *items, struct buffer *ids, struct error *err);
-// From `prompt_token_ids`.
-bool outline_from_ids(const json_t *request, struct items *items, struct buffer *ids, struct error *err);
+// From the ids in the request's `field`.
+bool outline_from_ids(const json_t *request, const char *field, struct items *items, struct buffer *ids,
+                      struct error *err);
 
 // Expands the pads and gives every row its positions. The items' pixels move to `prompt`, which the
 // caller frees even on failure; their descriptions are appended to `media` in the same order.

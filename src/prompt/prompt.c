@@ -8,17 +8,20 @@
 
 static const char *const CHAT_FIELDS[] = {"messages", "tools", "add_generation_prompt",
                                           "continue_final_message", "chat_template_kwargs"};
-static const char *const OTHER_FIELDS[] = {"prompt_token_ids", "images", "image",
-                                           "videos",           "video",  "mm_processor_kwargs"};
+static const char *const MEDIA_FIELDS[] = {"images", "image", "videos", "video", "mm_processor_kwargs"};
+
+bool prompt_is_media_field(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(MEDIA_FIELDS); i++)
+        if (strcmp(name, MEDIA_FIELDS[i]) == 0)
+            return true;
+    return false;
+}
 
 bool prompt_reads_field(const char *name) {
     for (size_t i = 0; i < COUNT_OF(CHAT_FIELDS); i++)
         if (strcmp(name, CHAT_FIELDS[i]) == 0)
             return true;
-    for (size_t i = 0; i < COUNT_OF(OTHER_FIELDS); i++)
-        if (strcmp(name, OTHER_FIELDS[i]) == 0)
-            return true;
-    return false;
+    return strcmp(name, "prompt_token_ids") == 0 || prompt_is_media_field(name);
 }
 
 static bool read_options(struct items *items, const json_t *request, struct error *err) {
@@ -38,19 +41,21 @@ static bool read_options(struct items *items, const json_t *request, struct erro
 static bool make_outline(const json_t *request, struct items *items, struct buffer *ids, struct error *err) {
     if (!read_options(items, request, err))
         return fail_within(err, "mm_processor_kwargs");
-    if (!json_member(request, "prompt_token_ids"))
+    const char *field = json_member(request, "prompt") ? "prompt" : "prompt_token_ids";
+    if (!json_member(request, field))
         return outline_from_chat(request, items, ids, err);
     for (size_t i = 0; i < COUNT_OF(CHAT_FIELDS); i++)
         if (json_member(request, CHAT_FIELDS[i]))
-            return fail(err, ERROR_INVALID, "%s: it has no place beside prompt_token_ids, which run as given",
-                        CHAT_FIELDS[i]);
-    return outline_from_ids(request, items, ids, err);
+            return fail(err, ERROR_INVALID, "%s: it has no place beside %s, which runs as given",
+                        CHAT_FIELDS[i], field);
+    return outline_from_ids(request, field, items, ids, err);
 }
 
 bool prompt_build(const struct prompt_context *context, const json_t *request, struct prompt *prompt,
                   json_t **media, struct error *err) {
     *prompt = (struct prompt){0};
-    struct items items = {.context = context};
+    struct media_tally tally = {0};
+    struct items items = {.context = context, .tally = context->tally ? context->tally : &tally};
     struct buffer ids = {0};
     json_t *descriptions = json_array();
     bool ok = (descriptions || fail_memory(err)) && make_outline(request, &items, &ids, err) &&

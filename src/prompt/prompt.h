@@ -12,6 +12,20 @@ struct tokenizer;
 struct template;
 struct source_policy;
 
+// Limits of one request.
+enum {
+    PROMPT_MAX_MESSAGES = 16384,
+    PROMPT_MAX_MEDIA = 4096, // pictures, pages and videos
+    PROMPT_MAX_MEDIA_TOKENS =
+        1 << 19,                   // or the model's context, if that is longer; their pixels stay in memory
+    PROMPT_MAX_MEGAPIXELS = 16384, // as decoded, before resizing: about 2,000 frames of 4K
+};
+
+// What has counted against those.
+struct media_tally {
+    int64_t items, tokens, pixels;
+};
+
 // What a request gets where it is silent. Zero or NULL leaves a field to the checkpoint.
 struct media_defaults {
     int64_t min_pixels, max_pixels; // of a picture; max_pixels also caps a video's frames
@@ -30,19 +44,22 @@ struct prompt_context {
     int64_t max_tokens;              // decoding stops as soon as a prompt is known to be longer
     const struct reporter *reporter; // gets notices, on the calling thread; may be NULL
     bool notice_shrinking;           // add a notice for each picture that max_pixels shrinks
+    struct media_tally *tally;       // for prompts that share the limits of one request; otherwise NULL
 };
 
 // Reads `messages`, `tools`, `add_generation_prompt`, `continue_final_message` and
-// `chat_template_kwargs`, or in their place `prompt_token_ids`; and with either, `images`, `image`,
-// `videos`, `video` and `mm_processor_kwargs`. Other members of `request` are left to the caller.
+// `chat_template_kwargs`, or in their place the ids in `prompt_token_ids` or `prompt`; and with either,
+// `images`, `image`, `videos`, `video` and `mm_processor_kwargs`. Other members are left to the caller.
 //
 // On success the caller owns `prompt` and `*media`, the reply's `media` array, which has an entry
 // for each of prompt->media (see docs/prompts.md). `media` may be NULL. On failure nothing is owned.
 bool prompt_build(const struct prompt_context *context, const json_t *request, struct prompt *prompt,
                   json_t **media, struct error *err);
 
-// Whether prompt_build reads this member of a request.
+// Whether prompt_build reads this member of a chat request.
 bool prompt_reads_field(const char *name);
+// Whether it is one of those that give or size media.
+bool prompt_is_media_field(const char *name);
 
 // What the model's boxes and points are measured in: "per_mille" or "resized_pixels".
 const char *prompt_coordinates(const struct model_config *config);

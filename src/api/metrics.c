@@ -1,0 +1,148 @@
+#include "api/metrics.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "api/export.h"
+#include "api/instance.h"
+
+// vLLM's names and bounds, which dashboards spell out.
+static const struct {
+    const char *name, *help;
+    int32_t bounds_ms[METRICS_MAX_BUCKETS]; // a 0 stands for infinity, and ends them
+} HISTOGRAMS[LATENCIES] = {
+    [LATENCY_FIRST_TOKEN] = {"vllm:time_to_first_token_seconds",
+                             "From a request's arrival to its first token, media decoding included.",
+                             {1,    5,    10,   20,   40,    60,    80,    100,   250,    500,    750,
+                              1000, 2500, 5000, 7500, 10000, 20000, 40000, 80000, 160000, 640000, 2560000}},
+    [LATENCY_INTER_TOKEN] = {"vllm:inter_token_latency_seconds",
+                             "Between two tokens of one reply.",
+                             {10, 25, 50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 2500, 5000, 7500,
+                              10000, 20000, 40000, 80000}},
+    [LATENCY_END_TO_END] = {"vllm:e2e_request_latency_seconds",
+                            "From a request's arrival to its last token.",
+                            {300,   500,    800,    1000,   1500,   2000,    2500,
+                             5000,  10000,  15000,  20000,  30000,  40000,   50000,
+                             60000, 120000, 240000, 480000, 960000, 1920000, 7680000}},
+};
+
+void metrics_observe(struct metrics *metrics, enum latency latency, double seconds) {
+    const int32_t *bounds_ms = HISTOGRAMS[latency].bounds_ms;
+    int bucket = 0;
+    while (bounds_ms[bucket] && seconds * 1000 > bounds_ms[bucket])
+        bucket++;
+    metrics->latencies[latency].counts[bucket]++;
+    metrics->latencies[latency].microseconds += llround(seconds * 1e6);
+}
+
+struct page {
+    struct buffer text;
+    struct buffer labels; // that every sample has
+};
+
+enum {
+    DECIMAL_BYTES = 32
+};
+
+// "0.25" or "1.0". printf's decimal mark would be the host program's locale's.
+static const char *spell_millionths(char text[DECIMAL_BYTES], int64_t value) {
+    int size = snprintf(text, DECIMAL_BYTES, "%lld.%06lld", (long long)(value / 1000000),
+                        (long long)(value % 1000000));
+    while (text[size - 1] == '0' && text[size - 2] != '.')
+        text[--size] = '\0';
+    return text;
+}
+
+static void write_labels(struct buffer *labels, const char *model) {
+    buffer_append_string(labels, "engine=\"0\",model_name=\"");
+    for (const char *c = model; *c; c++) {
+        if (strchr("\\\"\n", *c))
+            buffer_append_string(labels, "\\");
+        buffer_append(labels, *c == '\n' ? "n" : c, 1);
+    }
+    buffer_append_string(labels, "\"");
+}
+
+// Writes a family's header, and returns the labels for its samples.
+static const char *start_family(struct page *page, const char *name, const char *type, const char *help) {
+    buffer_printf(&page->text, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+    return buffer_string(&page->labels);
+}
+
+static void write_figures(struct page *page, const qvl_engine *instance) {
+    const struct engine_stats stats = engine_stats(instance->engine);
+    const struct {
+        const char *name, *help;
+        int64_t value;
+    } figures[] = {
+        {"vllm:num_requests_running", "Prompts that hold KV pages.", stats.running},
+        {"vllm:num_requests_waiting", "Prompts that wait for their turn.", stats.waiting},
+        {"vllm:prompt_tokens_total", "Prompt tokens, cached ones included.",
+         instance->metrics->prompt_tokens},
+        {"vllm:generation_tokens_total", "Tokens that were sampled.", instance->metrics->generation_tokens},
+        {"vllm:prefix_cache_queries_total", "Prompt tokens looked up in the cache.", stats.prefix_queries},
+        {"vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.", stats.prefix_hits},
+        {"vllm:num_preemptions_total", "Times that a reply gave up its KV pages.", stats.preemptions},
+        {"qvl:tower_queries_total", "Pictures and clips whose encoding was needed.", stats.media_queries},
+        {"qvl:tower_runs_total", "Pictures and clips that the tower encoded.", stats.media_encoded},
+    };
+    for (size_t i = 0; i < COUNT_OF(figures); i++) {
+        const char *name = figures[i].name, *type = strstr(name, "_total") ? "counter" : "gauge";
+        const char *labels = start_family(page, name, type, figures[i].help);
+        buffer_printf(&page->text, "%s{%s} %lld\n", name, labels, (long long)figures[i].value);
+    }
+    char share[DECIMAL_BYTES];
+    const char *name = "vllm:kv_cache_usage_perc";
+    const char *labels =
+        start_family(page, name, "gauge", "The share of the KV pool in use; 1 is all of it.");
+    buffer_printf(
+        &page->text, "%s{%s} %s\n", name, labels,
+        spell_millionths(share, ceil_div(stats.kv_tokens_held * 1000000, instance->plan.kv_tokens)));
+}
+
+static void write_outcomes(struct page *page, const struct metrics *metrics) {
+    static const char *const reasons[OUTCOMES] = {"stop", "length", "abort", "error"};
+    const char *name = "vllm:request_success_total";
+    const char *labels = start_family(page, name, "counter", "Replies that have ended, by reason.");
+    for (enum outcome outcome = 0; outcome < OUTCOMES; outcome++)
+        buffer_printf(&page->text, "%s{finished_reason=\"%s\",%s} %lld\n", name, reasons[outcome], labels,
+                      (long long)metrics->outcomes[outcome]);
+}
+
+static void write_histogram(struct page *page, const struct metrics *metrics, enum latency latency) {
+    const struct histogram *histogram = &metrics->latencies[latency];
+    const int32_t *bounds_ms = HISTOGRAMS[latency].bounds_ms;
+    const char *name = HISTOGRAMS[latency].name;
+    const char *labels = start_family(page, name, "histogram", HISTOGRAMS[latency].help);
+    char number[DECIMAL_BYTES];
+    long long count = 0;
+    for (int bucket = 0; bucket == 0 || bounds_ms[bucket - 1]; bucket++) {
+        count += histogram->counts[bucket];
+        const char *bound =
+            bounds_ms[bucket] ? spell_millionths(number, (int64_t)bounds_ms[bucket] * 1000) : "+Inf";
+        buffer_printf(&page->text, "%s_bucket{le=\"%s\",%s} %lld\n", name, bound, labels, count);
+    }
+    buffer_printf(&page->text, "%s_count{%s} %lld\n%s_sum{%s} %s\n", name, labels, count, name, labels,
+                  spell_millionths(number, histogram->microseconds));
+}
+
+char *qvl_metrics(const qvl_engine *engine, qvl_error *err) {
+    struct page page = {0};
+    write_labels(&page.labels, engine->name);
+    write_figures(&page, engine);
+    write_outcomes(&page, engine->metrics);
+    for (enum latency latency = 0; latency < LATENCIES; latency++)
+        write_histogram(&page, engine->metrics, latency);
+    bool ok = !page.labels.failed && !page.text.failed;
+    buffer_free(&page.labels);
+    if (ok)
+        return page.text.data;
+    buffer_free(&page.text);
+    export_memory_error(err);
+    return NULL;
+}
+
+int64_t qvl_open_requests(const qvl_engine *engine) {
+    return engine->metrics->open_prompts;
+}
