@@ -190,6 +190,7 @@ int main(int argc, char **argv) {
         json_t *reply = answer(&probe, request);
         json_dumpf(reply, stdout, JSON_ENSURE_ASCII);
         putchar('\n');
+        fflush(stdout);
         json_decref(reply);
         json_decref(request);
     }

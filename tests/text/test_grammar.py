@@ -9,6 +9,8 @@ import random
 import re
 import subprocess
 import uuid
+from contextlib import closing
+from subprocess import PIPE
 from typing import Annotated, Any, Literal
 
 import jsonschema
@@ -31,6 +33,7 @@ class Probe:
         tokenizer.add_tokens([*JSON_TOKENS, "<tool_call>", "</tool_call>", "你好"])
         tokenizer.save(str(folder / "tokenizer.json"))
         self.command = [build_dir / "tests" / "grammar_probe", folder]
+        self.process = subprocess.Popen(self.command, stdin=PIPE, stdout=PIPE, text=True)
         self.stop = tokenizer.token_to_id("<|im_end|>")
         self.special = tokenizer.token_to_id("<|im_start|>")
         self.ids = {
@@ -40,10 +43,13 @@ class Probe:
         }
 
     def ask(self, rule, **request):
-        line = json.dumps({"rule": rule, "stop": self.stop, **request})
-        done = subprocess.run(self.command, input=line, capture_output=True, text=True, timeout=120)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        assert self.process.stdout
+        print(json.dumps({"rule": rule, "stop": self.stop, **request}), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def close(self):
+        self.process.communicate(timeout=60)
+        assert self.process.returncode == 0
 
     def walks(self, rule, count=30):
         reply = self.ask(rule, walks=count)
@@ -69,7 +75,15 @@ class Probe:
 
 @pytest.fixture(scope="module")
 def probe(build_dir, tmp_path_factory):
-    return Probe(build_dir, tmp_path_factory.mktemp("grammar"), "qwen2")
+    with closing(Probe(build_dir, tmp_path_factory.mktemp("grammar"), "qwen2")) as running:
+        yield running
+
+
+@pytest.fixture
+def partial(build_dir, tmp_path):
+    """A probe whose vocabulary lacks some bytes."""
+    with closing(Probe(build_dir, tmp_path, "smollm2")) as running:
+        yield running
 
 
 def dumps(value, **options):
@@ -92,18 +106,24 @@ ZOD_EMAIL = (
 
 # Each has values that it must take and values that it must not; jsonschema says which is which.
 SCHEMAS: list[tuple[Any, list]] = [
-    (True, [None, True, -1.5e-7, "a\"\\\n\x1f😀", [1, [2, {}]], {"a": {"b": []}}]),
+    (True, [None, True, -1.5e-7, 'a"\\\n\x1f😀', [1, [2, {}]], {"a": {"b": []}}]),
     ({"type": ["string", "null"], "title": "T", "x-note": 1, "default": 3}, ["", None, 0]),
     ({"type": "string", "minLength": 2, "maxLength": 3}, ["a", "ab", "你好😀", '"\n\\', "abcd", "😀"]),
     ({"type": "string", "maxLength": 45}, ["a" * 45, "a" * 46]),
     ({"type": "string", "pattern": "@+,"}, ["a@@,d", "@,", "a,", '\n@,"']),
-    ({"type": "string", "pattern": r'^@|"$|(^\\$)'}, ["@b", "b@", 'b"', '"b', "\\", "\\\\"]),
+    ({"type": "string", "pattern": r'^@|[",]$|(^\\$)'}, ["@b", "b@", 'b"', '"b', "\\", "\\\\"]),
     ({"type": "string", "pattern": r"^[^\d\s]\W\S.$"}, ["a-bc", "1-bc", "٣-bc", "aébc", "a-\xa0c"]),
     ({"pattern": "^(ab)+$", "minLength": 3, "maxLength": 7}, ["ab", "abab", "ababab", "abababab"]),
     ({"pattern": "^[a-z ]+[.]$", "maxLength": 9}, ["the cat.", "the cats.", "the catss."]),
     ({"format": "email", "pattern": ZOD_EMAIL}, ["a.b@c.de", ".a@c.de", "a..b@c.de", "a@c.d"]),
-    ({"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,2}|(?=[\d.]{1,4}$)\d*\.\d*)$"}, ["", "-", "12", "1.23", "1.234"]),
-    ({"enum": ["a", "ab", 'q"', 1, 2.5, None, [1, "x"], {"k": []}]}, ["ab", "b", 'q"', 2.5, [1, "x"], {"k": []}]),
+    (
+        {"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,2}|(?=[\d.]{1,4}$)\d*\.\d*)$"},
+        ["", "-", "12", "1.23", "1.234"],
+    ),
+    (
+        {"enum": ["a", "ab", 'q"', 1, 2.5, None, [1, "x"], {"k": []}]},
+        ["ab", "b", 'q"', 2.5, [1, "x"], {"k": []}],
+    ),
     ({"type": "string", "enum": ["a", "abc", 1], "maxLength": 2}, ["a", "abc", 1]),
     ({"allOf": [{"enum": [1, 2, 3, 4]}, {"enum": [2.0, 3, 4, 5]}], "maximum": 3}, [1, 2, 3, 4, 5]),
     ({"const": None}, [None, 0]),
@@ -117,18 +137,27 @@ SCHEMAS: list[tuple[Any, list]] = [
     (record("b", a=INT, b=INT, c=INT), [{"b": 1}, {"a": 1, "b": 2, "c": 3}, {"a": 1, "c": 2}, {}]),
     ({"properties": {"a": INT, "b": False, 'é"': NULL}}, [{}, {'é"': None}, {"a": 1, 'é"': None}, {"b": 1}]),
     (record(a=INT) | {"additionalProperties": NULL}, [{"a": 1, "ab": None, "": None}, {"a": 1, "b": 1}]),
-    ({"additionalProperties": INT, "minProperties": 1, "maxProperties": 2}, [{}, {"a": 1}, dict.fromkeys("abc", 1)]),
+    (
+        {"additionalProperties": INT, "minProperties": 1, "maxProperties": 2},
+        [{}, {"a": 1}, dict.fromkeys("abc", 1)],
+    ),
     ({"propertyNames": {"enum": ["x", "y"]}, "additionalProperties": INT}, [{"x": 1, "y": 2}, {"z": 1}]),
     ({"patternProperties": {"^a": INT}, "additionalProperties": False}, [{"ab": 1}, {"ab": ""}, {"b": 1}]),
-    ({"allOf": [record(a=INT), record(a={"minimum": 3}, b=NULL)]}, [{"a": 3, "b": None}, {"a": 2, "b": None}]),
-    ({"properties": {"a": INT, "b": INT}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{}, {"b": 1}]),
+    (
+        {"allOf": [record(a=INT), record(a={"minimum": 3}, b=NULL)]},
+        [{"a": 3, "b": None}, {"a": 2, "b": None}],
+    ),
+    (
+        {"properties": {"a": INT, "b": INT}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        [{}, {"b": 1}],
+    ),
     ({"oneOf": [INT, TEXT, record(a=INT), record(b=INT)]}, [1, "", {"a": 1}, {"b": 1}, {"a": 1, "b": 1}]),
     ({"anyOf": [{"not": {}}, INT]}, [1, ""]),
     (TREE, [{"value": 1, "next": {"value": 2, "next": None}}, {"value": 1, "next": {}}]),
     ({"type": "array", "items": {"$ref": "#"}, "maxItems": 2}, [[[], [[]]], [[1]]]),
     ({"$defs": {"a/b c": INT}, "items": {"$ref": "#/$defs/a~1b%20c"}}, [[1], [""]]),
     ({"$defs": {"endless": record(a=ref("endless"))}, "anyOf": [ref("endless"), INT]}, [1, {"a": 1}]),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("schema", "values"), SCHEMAS)
@@ -176,7 +205,7 @@ def test_integer_bounds_are_exact_beyond_doubles(probe):
         ("ipv6", ipaddress.IPv6Address, ["::", "2001:db8::1", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2"]),
         ("uuid", uuid.UUID, [str(uuid.UUID(int=7**40))], ["0" * 32]),
         ("uri", re.compile(r"[a-zA-Z][\w+.-]*:[!-~]*").fullmatch, ["https://a.example/b?c#d"], ["a b", "/a"]),
-        ("hostname", lambda text: text.encode("idna"), ["a-b.example"], ["-a", "a..b"]),
+        ("hostname", lambda text: text.encode("idna"), ["a-b.example"], ["-a", "a..b", "a." * 127 + "a"]),
     ],
 )
 def test_formats(probe, name, parse, good, bad):
@@ -245,7 +274,13 @@ def test_branches_that_share_a_recursive_start_do_not_multiply(probe):
     assert probe.accepted({"json": schema}, [text]) == [text]
 
 
+def test_a_count_that_is_ambiguous_keeps_one_state(probe):
+    text = "aaaa " * 999
+    assert probe.accepted({"regex": r"((a{1,9} ?){1,40},?){1,25}"}, [text, text + "a a"]) == [text]
+
+
 PATTERNS = [
+    *[r"a{1,2}b|a{2,3}b|a{3}", r"a{0,1}b|a{3,}b", r"(a+b?){2}"],
     *[r"", r"a|bc|", r"(a|ab)(c|bcd)*?", r"^\d{2,3}-?\Z", r"(?:ab){,2}c{2,}", r"a{,}b{x}{", r"(a?){3}b"],
     *[r"[]a-c-]+", r"[^a\n]{1,3}", r".\..", r"(?s).{2}", r"\w+\s\W", r"(?a)\w\D", r"[\d\-é]{2}", r"[^\W\d]+"],
     *[r"\x61\u00e9\U0001F600\t\0", r"[α-ω你-好]😀?", r"(?i)[a-c]k[^é]", r"(?P<x>a|b)$|^c", r"(?!ab)\w{2}"],
@@ -308,8 +343,7 @@ def test_special_tokens_are_never_text_and_stop_tokens_only_end_it(probe):
     assert "one of its stop tokens" in probe.ask({"regex": "a"}, stop=a, walks=1)["error"]
 
 
-def test_text_that_the_vocabulary_cannot_spell_is_no_dead_end(build_dir, tmp_path):
-    partial = Probe(build_dir, tmp_path, "smollm2")
+def test_text_that_the_vocabulary_cannot_spell_is_no_dead_end(partial):
     missing = next(chr(byte) for byte in range(1, 128) if bytes([byte]) not in partial.ids)
     assert set(partial.walks({"either": [{"text": "a" + missing}, {"text": "t"}]})) == {"t"}
     assert "nothing that the model can write" in partial.ask({"text": missing})["error"]
@@ -318,6 +352,11 @@ def test_text_that_the_vocabulary_cannot_spell_is_no_dead_end(build_dir, tmp_pat
 def test_a_long_string_outlives_the_cache(probe):
     texts = [dumps("é1" * 6000), dumps("é1" * 6000 + "a")]
     assert probe.accepted({"json": {"type": "string", "maxLength": 12000}}, texts) == texts[:1]
+
+
+def test_a_reply_that_reaches_the_limit_on_states_ends_with_an_error(probe):
+    reply = probe.ask({"regex": "(a{999}){999}(a{999}){999}"}, feed=[[probe.ids[b"a" * 40]] * 40000])
+    assert "past the limit of 1048576 rules and states" in reply["error"]
 
 
 def nest(depth):

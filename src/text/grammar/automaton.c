@@ -10,7 +10,7 @@ struct stretch {
 };
 
 struct found {
-    term_id term; // its `mark` is its place in the list, from 1
+    term_id term;
     struct automaton_node *node;
 };
 
@@ -33,8 +33,8 @@ static struct found found_at(const struct builder *builder, size_t index) {
 static struct automaton_node *find_node(struct builder *builder, term_id id) {
     struct terms *terms = builder->terms;
     struct term *term = term_at(terms, id);
-    if (term->mark)
-        return found_at(builder, (size_t)term->mark - 1).node;
+    if (term->found)
+        return term->found;
     if (found_count(builder) == GRAMMAR_MAX_AUTOMATON_STATES)
         (void)terms_fail(terms, ERROR_INVALID,
                          "too complex: its conditions together need more than %d states",
@@ -49,7 +49,7 @@ static struct automaton_node *find_node(struct builder *builder, term_id id) {
     if (builder->found.failed)
         (void)terms_fail_memory(terms);
     else
-        term->mark = (int32_t)found_count(builder);
+        term->found = node;
     return node;
 }
 
@@ -156,7 +156,7 @@ term_id automaton_build(struct terms *terms, term_id id, int32_t min, int32_t ma
     measure_endings(&builder);
     term_id anything = builder.has_dead_end ? NO_TEXT : spell_any(terms, 1, 1, spelling);
     for (size_t i = 0; i < found_count(&builder); i++) {
-        term_at(terms, found_at(&builder, i).term)->mark = 0;
+        term_at(terms, found_at(&builder, i).term)->found = NULL;
         found_at(&builder, i).node->anything = anything;
     }
     buffer_free(&builder.found);

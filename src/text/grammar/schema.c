@@ -120,9 +120,9 @@ static bool meets_conditions(struct schema_reader *reader, const struct demand *
                        "qvl cannot enforce keywords for objects or arrays on the values of enum or const");
 }
 
-// Those of `constant`, or else of the enum of `source`, that the whole demand accepts.
-static term_id listed_values(struct schema_reader *reader, const struct demand *demand, unsigned types,
-                             const json_t *constant, const struct place *source) {
+// Those of `constant`, or else of the enum of `source`, that the whole demand accepts. Strings get no quotes.
+static term_id accepted_values(struct schema_reader *reader, const struct demand *demand, unsigned types,
+                               const json_t *constant, const struct place *source) {
     struct terms *terms = reader->terms;
     const json_t *list = constant ? NULL : json_member(source->json, "enum");
     struct conditions conditions = {-1, -1};
@@ -132,13 +132,20 @@ static term_id listed_values(struct schema_reader *reader, const struct demand *
         if (!(type_of(value) & types) || !is_listed_by_all(reader, demand, value, source) ||
             !meets_conditions(reader, demand, value, &conditions))
             continue;
-        if (demand->is_name)
+        if (json_is_string(value))
             terms_push(terms,
                        spell_text(terms, json_string_value(value), json_string_length(value), SPELL_QUOTED));
         else
             terms_push(terms, schema_constant(reader, value, reader->depth));
     }
     return terms_pop_either(terms, mark);
+}
+
+static term_id listed_values(struct schema_reader *reader, const struct demand *demand, unsigned types,
+                             const json_t *constant, const struct place *source) {
+    term_id texts = accepted_values(reader, demand, types & TYPE_STRING, constant, source);
+    term_id others = accepted_values(reader, demand, types & ~TYPE_STRING, constant, source);
+    return term_or(reader->terms, demand->is_name ? texts : schema_quote(reader, texts), others);
 }
 
 // For a demand with no choice left to make.

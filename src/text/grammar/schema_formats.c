@@ -21,10 +21,9 @@
 #define GROUP HEX "{1,4}"
 #define GROUPS(more) "(" GROUP "(:" GROUP "){0," #more "})?"
 // Eight groups, or at most seven with "::" among them.
-#define IPV6                                                                                                 \
-    "(" GROUP ":){7}" GROUP                                                                                  \
-    "|::" GROUPS(6) "|" GROUPS(0) "::" GROUPS(5) "|" GROUPS(1) "::" GROUPS(4) "|" GROUPS(2) "::" GROUPS(     \
-        3) "|" GROUPS(3) "::" GROUPS(2) "|" GROUPS(4) "::" GROUPS(1) "|" GROUPS(5) "::" GROUPS(0) "|" GROUPS(6) "::"
+#define SPLIT(before, after) "|" GROUPS(before) "::" GROUPS(after)
+#define IPV6_SPLIT SPLIT(0, 5) SPLIT(1, 4) SPLIT(2, 3) SPLIT(3, 2) SPLIT(4, 1) SPLIT(5, 0)
+#define IPV6 "(" GROUP ":){7}" GROUP "|::" GROUPS(6) "|" GROUPS(6) "::" IPV6_SPLIT
 
 #define URI_CHARACTER(others) "([a-zA-Z0-9._~!$&'()*+,;=" others "-]|%" HEX HEX ")"
 #define AUTHORITY                                                                                            \
@@ -35,29 +34,27 @@
 
 #define WHOLE(pattern) "^(" pattern ")$"
 
-static const struct {
-    const char *name, *pattern;
-} FORMATS[] = {
-    {"date", WHOLE(DATE)},
-    {"time", WHOLE(TIME)},
-    {"date-time", WHOLE(DATE "T" TIME)},
-    {"duration", WHOLE("P(" DAYS "(" HOURS ")?|" HOURS "|" COUNT "W)")},
-    {"email", WHOLE(WORD "(\\." WORD ")*@" LABEL "(\\." LABEL ")+")},
-    {"hostname", WHOLE(LABEL "(\\." LABEL ")*")},
-    {"ipv4", WHOLE(OCTET "(\\." OCTET "){3}")},
-    {"ipv6", WHOLE(IPV6)},
-    {"uri", WHOLE(URI)},
-    {"uri-reference", WHOLE(URI "|(" AUTHORITY "|" PATH("@") ")" QUERY)},
-    {"uuid", WHOLE(UUID(HEX, HEX))},
-    {"uuid4", WHOLE(UUID("4", "[89abAB]"))},
-    {"binary", ""},
-    {"password", ""},
-    {"path", ""},
+static const struct format FORMATS[] = {
+    {"date", WHOLE(DATE), GRAMMAR_UNBOUNDED},
+    {"time", WHOLE(TIME), GRAMMAR_UNBOUNDED},
+    {"date-time", WHOLE(DATE "T" TIME), GRAMMAR_UNBOUNDED},
+    {"duration", WHOLE("P(" DAYS "(" HOURS ")?|" HOURS "|" COUNT "W)"), GRAMMAR_UNBOUNDED},
+    {"email", WHOLE(WORD "(\\." WORD ")*@" LABEL "(\\." LABEL ")+"), GRAMMAR_UNBOUNDED},
+    {"hostname", WHOLE(LABEL "(\\." LABEL ")*"), 253},
+    {"ipv4", WHOLE(OCTET "(\\." OCTET "){3}"), GRAMMAR_UNBOUNDED},
+    {"ipv6", WHOLE(IPV6), GRAMMAR_UNBOUNDED},
+    {"uri", WHOLE(URI), GRAMMAR_UNBOUNDED},
+    {"uri-reference", WHOLE(URI "|(" AUTHORITY "|" PATH("@") ")" QUERY), GRAMMAR_UNBOUNDED},
+    {"uuid", WHOLE(UUID(HEX, HEX)), GRAMMAR_UNBOUNDED},
+    {"uuid4", WHOLE(UUID("4", "[89abAB]")), GRAMMAR_UNBOUNDED},
+    {"binary", NULL, GRAMMAR_UNBOUNDED},
+    {"password", NULL, GRAMMAR_UNBOUNDED},
+    {"path", NULL, GRAMMAR_UNBOUNDED},
 };
 
-const char *format_pattern(const char *name) {
+const struct format *format_find(const char *name) {
     for (size_t i = 0; i < COUNT_OF(FORMATS); i++)
         if (!strcmp(name, FORMATS[i].name))
-            return FORMATS[i].pattern;
+            return &FORMATS[i];
     return NULL;
 }

@@ -89,8 +89,13 @@ void number_text(struct terms *terms, const json_t *number, char text[NUMBER_TEX
 
 // schema_formats.c
 
-// The regex of a string format: "" for one that any string has, and NULL for an unknown one.
-const char *format_pattern(const char *name);
+struct format {
+    const char *name, *pattern; // no pattern where any string will do
+    int32_t max_length;
+};
+
+// NULL for an unknown one.
+const struct format *format_find(const char *name);
 
 // schema_containers.c
 

@@ -41,7 +41,8 @@ static void add_pattern(struct schema_reader *reader, const struct place *place,
     *text = *text < 0 ? id : term_both(reader->terms, *text, id);
 }
 
-static void add_patterns(struct schema_reader *reader, const struct place *place, term_id *text) {
+static void add_patterns(struct schema_reader *reader, const struct place *place, term_id *text,
+                         int32_t *max) {
     const struct place *pattern = place_member(reader, place, "pattern");
     const struct place *format = place_member(reader, place, "format");
     if (pattern->json)
@@ -49,11 +50,14 @@ static void add_patterns(struct schema_reader *reader, const struct place *place
                     text);
     if (!format->json)
         return;
-    const char *name = json_string_value(format->json), *regex = format_pattern(name);
-    if (regex && *regex)
-        add_pattern(reader, format, regex, strlen(regex), text);
+    const char *name = json_string_value(format->json);
+    const struct format *known = format_find(name);
+    if (known && known->pattern) {
+        add_pattern(reader, format, known->pattern, strlen(known->pattern), text);
+        *max = MIN(*max, known->max_length);
+    }
     // Zod names formats of its own, and defines each by the pattern beside it.
-    if (!regex && !pattern->json)
+    if (!known && !pattern->json)
         (void)schema_fail(reader, format, NULL, ERROR_UNSUPPORTED,
                           "qvl cannot enforce the format \"%.60s\"; remove it, or add a pattern", name);
 }
@@ -63,7 +67,7 @@ term_id schema_string(struct schema_reader *reader, const struct demand *demand)
     demand_counts(demand, "minLength", "maxLength", &min, &max);
     term_id text = -1;
     for (int i = 0; i < demand->count; i++)
-        add_patterns(reader, demand->places[i], &text);
+        add_patterns(reader, demand->places[i], &text, &max);
     if (terms_failed(reader->terms))
         return NO_TEXT;
     if (text < 0)

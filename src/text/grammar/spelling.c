@@ -62,7 +62,8 @@ static term_id spell_block(const struct speller *speller, int32_t base, int lead
         if (covers == COVERS_NONE || (!shift && speller->quoted && needs_escape(low)))
             tails[i] = NO_TEXT;
         else
-            tails[i] = covers == COVERS_ALL ? whole : spell_block(speller, low, 0x80, shift - 6, 64);
+            tails[i] =
+                covers == COVERS_ALL || !shift ? whole : spell_block(speller, low, 0x80, shift - 6, 64);
     }
     size_t mark = terms_mark(terms);
     for (int i = 0; i < count; i++) {

@@ -55,7 +55,7 @@ struct term {
     bool nullable, has_filter, has_look_ahead; // holds "", a BOTH or NOT, a LOOK_AHEAD
     uint32_t hash;
     term_id body;
-    int32_t mark; // scratch for automaton_build; 0 outside it
+    struct automaton_node *found; // scratch for automaton_build; NULL outside it
     union {
         const int32_t *list;
         const struct automaton_node *node;
