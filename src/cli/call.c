@@ -7,7 +7,12 @@
 enum flag_action {
     SET_STRING, // the member at `offset`
     SET_TRUE,
+    SET_COUNT, // from 1
+    SET_SECONDS,
+    SET_PORT,
+    APPEND,
     ATTACH,
+    IGNORE,
 };
 
 enum {
@@ -41,8 +46,36 @@ static const struct flag {
      FOR_MERGE, SET_STRING, offsetof(struct call, adapter)},
     {{"out", "DIR", "the folder to write, which must be new or empty"},
      FOR_MERGE, SET_STRING, offsetof(struct call, out)},
+    {{"host", "HOST", "the address to listen on; 0.0.0.0 for every network (127.0.0.1)"},
+     FOR_SERVE, SET_STRING, offsetof(struct call, host)},
+    {{"port", "PORT", "0 takes any that is free (8000)"},
+     FOR_SERVE, SET_PORT, offsetof(struct call, server.port)},
+    {{"api-key", "KEY", "the key that callers must send; repeat for several ($QVL_API_KEY)"},
+     FOR_SERVE, APPEND, offsetof(struct call, server.api_keys)},
+    {{"admin", NULL, "let callers load and unload adapters"},
+     FOR_SERVE, SET_TRUE, offsetof(struct call, server.admin)},
+    {{"allowed-origins", "ORIGIN...", "other web pages that may call, such as https://app.example (none)"},
+     FOR_SERVE, APPEND, offsetof(struct call, server.allowed_origins)},
+    {{"allowed-hosts", "NAME...", "more names for this server, such as a proxy's"},
+     FOR_SERVE, APPEND, offsetof(struct call, server.allowed_hosts)},
+    {{"max-body-bytes", "N", "the largest request (268435456)"},
+     FOR_SERVE, SET_COUNT, offsetof(struct call, server.max_body_bytes)},
+    {{"max-queued-requests", "N", "the most requests that wait or run (2048)"},
+     FOR_SERVE, SET_COUNT, offsetof(struct call, server.max_queued_requests)},
+    {{"max-connections", "N", "the most open connections (4096)"},
+     FOR_SERVE, SET_COUNT, offsetof(struct call, server.max_connections)},
+    {{"idle-timeout", "SECONDS", "close a connection whose caller is silent this long; 0 for never (120)"},
+     FOR_SERVE, SET_SECONDS, offsetof(struct call, server.idle_timeout_s)},
+    {{"shutdown-timeout", "SECONDS", "how long requests may run on after SIGTERM (30)"},
+     FOR_SERVE, SET_SECONDS, offsetof(struct call, server.shutdown_timeout_s)},
     {{"help", NULL, "show this help"},
-     FOR_ALL | FOR_MERGE, SET_TRUE, offsetof(struct call, help)},
+     FOR_ALL | FOR_SERVE | FOR_MERGE, SET_TRUE, offsetof(struct call, help)},
+
+    // vLLM's, which qvl has no need of.
+    {{"api-server-count", "N", NULL}, FOR_SERVE, IGNORE, 0},
+    {{"uvicorn-log-level", "LEVEL", NULL}, FOR_SERVE, IGNORE, 0},
+    {{"disable-uvicorn-access-log", NULL, NULL}, FOR_SERVE, IGNORE, 0},
+    {{"disable-frontend-multiprocessing", NULL, NULL}, FOR_SERVE, IGNORE, 0},
 };
 // clang-format on
 
@@ -73,13 +106,13 @@ static void print_flag(const qvl_option_info *info) {
             snprintf(brief, sizeof brief, "%s,", BRIEF_FLAGS[i].brief);
     spell_flag(flag, info->name);
     snprintf(usage, sizeof usage, "%-3s %s %s", brief, flag, info->value ? info->value : "");
-    printf("  %-32s%s\n", usage, info->help);
+    printf("  %-36s%s\n", usage, info->help);
 }
 
 void call_print_flags(enum command_bit command) {
     puts("Flags:");
     for (size_t i = 0; i < COUNT_OF(FLAGS); i++)
-        if (FLAGS[i].commands & command)
+        if ((FLAGS[i].commands & command) && FLAGS[i].info.help)
             print_flag(&FLAGS[i].info);
     puts("\nEngine flags, with their defaults:");
     for (int i = 0; qvl_option_at(i); i++)
@@ -96,27 +129,66 @@ static void read_flag(char flag[MAX_FLAG_BYTES], const char *word) {
 }
 
 static const struct flag *find_own_flag(const char *flag, enum command_bit command) {
+    char spelling[MAX_FLAG_BYTES];
+    spell_flag(spelling, flag + strspn(flag, "-"));
     for (size_t i = 0; i < COUNT_OF(FLAGS); i++)
         if ((FLAGS[i].commands & command) && strncmp(flag, "--", 2) == 0 &&
-            strcmp(flag + 2, FLAGS[i].info.name) == 0)
+            strcmp(spelling + 2, FLAGS[i].info.name) == 0)
             return &FLAGS[i];
     return NULL;
 }
 
-static bool apply_own_flag(struct call *call, const struct flag *flag, const char *value) {
-    void *member = (char *)call + flag->offset;
-    if (flag->action == ATTACH) {
-        call->attachments[call->attachment_count++] = (struct attachment){flag->info.name, value};
-    } else if (flag->action == SET_TRUE) {
-        if (strcmp(value, "true") != 0)
-            return console_fail("--%s takes no value", flag->info.name);
-        *(bool *)member = true;
-    } else {
-        if (*(const char **)member)
-            return console_fail("--%s is given twice", flag->info.name);
-        *(const char **)member = value;
+bool call_append(json_t **list, const char *flag, const char *value) {
+    json_t *items = json_loads(value, 0, NULL);
+    if (!json_is_array(items)) {
+        json_decref(items);
+        items = json_pack("[s]", value);
     }
+    bool ok = json_array_size(items) > 0;
+    for (size_t i = 0; i < json_array_size(items); i++)
+        ok = ok && json_string_length(json_array_get(items, i)) > 0;
+    if (!*list)
+        *list = json_array();
+    ok = ok ? json_array_extend(*list, items) == 0 || console_fail_memory()
+            : console_fail("%s must be UTF-8 text, and not empty", flag);
+    json_decref(items);
+    return ok;
+}
+
+static bool set_integer(int64_t *member, const char *flag, const char *value, long long min, long long max) {
+    char *end;
+    long long integer = strtoll(value, &end, 10);
+    if (end == value || *end || integer < min || integer > max)
+        return console_fail("%s must be a whole number from %lld to %lld", flag, min, max);
+    *member = integer;
     return true;
+}
+
+static bool apply_own_flag(struct call *call, const struct flag *own, const char *flag, const char *value) {
+    void *member = (char *)call + own->offset;
+    switch (own->action) {
+    case SET_STRING:
+        if (*(const char **)member)
+            return console_fail("%s is given twice", flag);
+        *(const char **)member = value;
+        return true;
+    case SET_TRUE:
+        *(bool *)member = true;
+        return strcmp(value, "true") == 0 || console_fail("%s takes no value", flag);
+    case SET_COUNT:
+        return set_integer(member, flag, value, 1, INT32_MAX);
+    case SET_SECONDS:
+        return set_integer(member, flag, value, 0, 1000000);
+    case SET_PORT:
+        return set_integer(member, flag, value, 0, UINT16_MAX);
+    case APPEND:
+        return call_append(member, flag, value);
+    case ATTACH:
+        call->attachments[call->attachment_count++] = (struct attachment){own->info.name, value};
+        return true;
+    default:
+        return true;
+    }
 }
 
 bool call_set_option(const struct call *call, const char *name, const char *value) {
@@ -124,7 +196,17 @@ bool call_set_option(const struct call *call, const char *name, const char *valu
     return qvl_options_set(call->options, name, value, &err) || console_fail_with(&err);
 }
 
-// Takes the flag at words[*at], and its value.
+// A list goes on to the next flag, as in vLLM. But the word after NAME=DIR may be a prompt or a model,
+// and only `serve` has no other words to take.
+static bool continues_list(const qvl_option_info *info, enum command_bit command, const char *word) {
+    if (!info->value || !strstr(info->value, "...") || *word == '-')
+        return false;
+    if (strchr(info->value, '='))
+        return word[strcspn(word, "= ")] == '=' || (command == FOR_SERVE && *word == '{');
+    return command == FOR_SERVE;
+}
+
+// Takes the flag at words[*at], and its values.
 static bool parse_flag(struct call *call, enum command_bit command, int count, char **words, int *at) {
     char flag[MAX_FLAG_BYTES];
     read_flag(flag, words[*at]);
@@ -140,7 +222,13 @@ static bool parse_flag(struct call *call, enum command_bit command, int count, c
         value = words[++*at];
     else if (info->value)
         return console_fail("%s needs a value: %s %s", flag, flag, info->value);
-    return own ? apply_own_flag(call, own, value) : call_set_option(call, flag, value);
+    call->names_model |= strcmp(info->name, "model") == 0;
+    while (own ? apply_own_flag(call, own, flag, value) : call_set_option(call, flag, value)) {
+        if (equals || *at + 1 == count || !continues_list(info, command, words[*at + 1]))
+            return true;
+        value = words[++*at];
+    }
+    return false;
 }
 
 bool call_parse(struct call *call, enum command_bit command, int count, char **words) {
@@ -148,6 +236,7 @@ bool call_parse(struct call *call, enum command_bit command, int count, char **w
         .options = qvl_options_create(NULL),
         .operands = (const char **)calloc((size_t)count + 1, sizeof *call->operands),
         .attachments = calloc((size_t)count + 1, sizeof *call->attachments),
+        .server = SERVER_DEFAULTS,
     };
     if (!call->options || !call->operands || !call->attachments)
         return console_fail_memory();
@@ -170,4 +259,7 @@ void call_free(struct call *call) {
     qvl_options_destroy(call->options);
     free((void *)call->operands);
     free(call->attachments);
+    json_decref(call->server.api_keys);
+    json_decref(call->server.allowed_origins);
+    json_decref(call->server.allowed_hosts);
 }

@@ -4,11 +4,13 @@
 #include <jansson.h>
 
 #include "cli/console.h"
+#include "server/server.h"
 
 enum command_bit {
     FOR_RUN = 1,
     FOR_BATCH = 2,
     FOR_INSPECT = 4,
+    FOR_SERVE = 8,
     FOR_MERGE = 16,
 };
 
@@ -26,7 +28,10 @@ struct call {
     int attachment_count;
     const char *system, *prompt, *output;
     const char *adapter, *out; // of merge
+    const char *host;
+    struct server_options server; // but for the host
     bool resume, json, help;
+    bool names_model; // with --model
 };
 
 // Reads the words after the command's name, and prints what is wrong. Free `call` even on failure.
@@ -34,5 +39,7 @@ bool call_parse(struct call *call, enum command_bit command, int count, char **w
 void call_free(struct call *call);
 // Sets an option that the command chooses for the user.
 bool call_set_option(const struct call *call, const char *name, const char *value);
+// Adds `value`, or the strings of the JSON array that it spells, to a list that may still be NULL.
+bool call_append(json_t **list, const char *flag, const char *value);
 // Prints a command's flags to stdout.
 void call_print_flags(enum command_bit command);

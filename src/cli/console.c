@@ -135,6 +135,12 @@ void console_progress(const char *task, double fraction, const char *detail) {
 }
 
 static volatile sig_atomic_t is_cancelled;
+static bool is_detached;
+
+void console_detach(void) {
+    console_end_progress();
+    is_detached = true;
+}
 
 void console_cancel_progress(void) {
     is_cancelled = true;
@@ -142,6 +148,8 @@ void console_cancel_progress(void) {
 
 static bool show_progress(void *user, const char *task, int64_t done, int64_t total) {
     (void)user;
+    if (is_detached)
+        return true;
     char detail[64];
     snprintf(detail, sizeof detail, " of %s", figure_of_bytes(total).text);
     if (done < total)
@@ -156,6 +164,8 @@ static void show_notice(void *user, const char *text) {
     (void)user;
     static char recent[64][1024];
     static size_t count;
+    if (is_detached)
+        return;
     for (size_t i = 0; i < COUNT_OF(recent); i++)
         if (strcmp(recent[i], text) == 0)
             return;

@@ -31,6 +31,8 @@ void console_end_progress(void);
 
 // Sends the library's progress and notices here.
 void console_attach(qvl_options *options);
+// Ends that: a server's threads report on what its callers sent, which is not for its log.
+void console_detach(void);
 // Makes the library's next report of progress cancel its work. A signal handler may call it.
 void console_cancel_progress(void);
 // Flushes stdout; a write that failed is an error.

@@ -19,6 +19,10 @@ static const struct command {
      "Writes a line of JSON for each OpenAI chat request, or for each image, video or page, in order.\n"
      "REQUESTS.jsonl may be - for standard input.",
      FOR_BATCH, command_batch},
+    {"serve", "serve OpenAI's API, and a page to chat in",
+     "qvl serve [MODEL] [--host H] [--port P] [--api-key K] [--admin]\n\n"
+     "Answers /v1/chat/completions and /v1/completions, with a page to chat in at /. SIGTERM drains it.",
+     FOR_SERVE, command_serve},
     {"inspect", "show the memory plan, and what the model would see",
      "qvl inspect [-m MODEL] [-i IMAGE]... [--video FILE]... [PROMPT]\n\n"
      "Shows the memory plan, and what the model would see. It fetches no weights.",
@@ -29,7 +33,7 @@ static const struct command {
      FOR_MERGE, command_merge},
 };
 
-static const char *const UNBUILT_COMMANDS[] = {"serve", "train"};
+static const char *const UNBUILT_COMMANDS[] = {"train"};
 
 static void print_overview(FILE *out) {
     fputs("qvl answers questions about images and video with Qwen vision-language models.\n\n"

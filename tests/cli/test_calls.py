@@ -34,10 +34,13 @@ def model(checkpoint):
         ("run", 2, "there is no prompt"),
         ("run hi --quant q4", 2, "not supported by this version"),
         ("run hi --device cuda", 2, "not supported by this version"),
-        ("run hi --adapter a", 2, "not supported by this version"),
-        ("run hi --lora-modules a=x b=y", 2, "not supported by this version"),
+        ("run --lora-modules a=x b=y one two", 2, "more than one prompt"),
         ("run hi -tp 2", 2, "not supported by this version"),
-        ("serve", 2, "not supported by this version"),
+        ("train", 2, "not supported by this version"),
+        ("serve other", 2, "takes one model"),
+        ("serve --port 65536", 2, "--port must be a whole number from 0"),
+        ("serve --api-key=", 2, "--api-key must be"),
+        ("run hi --port 1", 2, "no flag --port"),
         ("fly", 2, "fly is not a command"),
         ("batch", 2, "name a file of requests"),
         ("batch here.txt here.txt", 2, "one file of requests"),
@@ -59,10 +62,11 @@ def test_mistakes_are_reported_before_the_model_is_looked_for(qvl, tmp_path, wor
 
 
 def test_the_manual_has_every_flag_that_help_has(qvl):
-    helps = "".join(qvl(command, "--help").stdout for command in ("run", "batch", "inspect"))
+    helps = "".join(qvl(command, "--help").stdout for command in ("run", "batch", "inspect", "serve"))
     flags = set(re.findall(r"--[a-z-]+", helps))
     assert {"--max-model-len", "--image", "--resume", "--json"} < flags
-    assert flags <= set(re.findall(r"--[a-z-]+", (ROOT / "docs/cli.md").read_text()))
+    manual = (ROOT / "docs/cli.md").read_text() + (ROOT / "docs/server.md").read_text()
+    assert flags <= set(re.findall(r"--[a-z-]+", manual))
 
 
 def test_a_vllm_line_is_accepted(qvl, model):

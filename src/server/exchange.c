@@ -1,0 +1,175 @@
+#include "server/exchange.h"
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+
+enum {
+    BUFFERED_BODIES = 4, // of the largest size
+    // A prompt keeps its pixels, 3 to 6 KB a token. Past this many, media waits undecoded.
+    MAX_MEDIA_TOKENS = 1 << 18,
+};
+
+struct exchange *exchange_create(struct server *server, struct MHD_Connection *connection) {
+    struct exchange *exchange = calloc(1, sizeof *exchange);
+    if (!exchange)
+        return NULL;
+    exchange->server = server;
+    exchange->connection = connection;
+    exchange->is_surplus =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context != NULL;
+    exchange->started = server_clock_seconds();
+    exchange->next = server->exchanges;
+    server->exchanges = exchange;
+    return exchange;
+}
+
+const char *exchange_header(const struct exchange *exchange, const char *name) {
+    return MHD_lookup_connection_value(exchange->connection, MHD_HEADER_KIND, name);
+}
+
+// ---- The body
+
+static void drop_body(struct exchange *exchange) {
+    exchange->server->buffered_bytes -= (int64_t)exchange->body.size;
+    body_free(&exchange->body);
+}
+
+void exchange_receive(struct exchange *exchange, const char *data, size_t size) {
+    struct server *server = exchange->server;
+    int64_t limit = BUFFERED_BODIES * server->options.max_body_bytes;
+    if (!exchange->problem.status && server->buffered_bytes + (int64_t)size > limit)
+        refuse(&exchange->problem, MHD_HTTP_SERVICE_UNAVAILABLE, "overloaded",
+               "the requests that wait already hold the limit of %lld bytes; try again", (long long)limit);
+    if (!exchange->problem.status && body_append(&exchange->body, data, size, &exchange->problem))
+        server->buffered_bytes += (int64_t)size;
+    else
+        drop_body(exchange);
+}
+
+// ---- Sleep
+
+static void watch_socket(struct exchange *exchange, int operation) {
+    int fd = MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    struct epoll_event event = {.events = EPOLLRDHUP, .data.ptr = exchange};
+    // Should this fail, a hang-up is noticed at the next write.
+    epoll_ctl(exchange->server->epoll_fd, operation, fd, &event);
+}
+
+void exchange_sleep(struct exchange *exchange) {
+    exchange->is_asleep = true;
+    watch_socket(exchange, EPOLL_CTL_ADD);
+    MHD_suspend_connection(exchange->connection);
+}
+
+static void wake_up(struct exchange *exchange) {
+    exchange->is_asleep = false;
+    watch_socket(exchange, EPOLL_CTL_DEL);
+    MHD_resume_connection(exchange->connection);
+}
+
+// On the engine's thread.
+static void note_news(void *user) {
+    struct exchange *exchange = user;
+    if (!atomic_exchange(&exchange->has_news, true))
+        server_wake(exchange->server);
+}
+
+qvl_event exchange_next_event(struct exchange *exchange, const char **json) {
+    atomic_store(&exchange->has_news, false); // first, so that whatever this call misses wakes the loop
+    qvl_event event = qvl_request_next(exchange->request, 0, json, &exchange->error);
+    if (event == QVL_EVENT_ERROR)
+        refuse_with(&exchange->problem, &exchange->error);
+    else if ((event == QVL_EVENT_NONE || event == QVL_EVENT_PROGRESS) && exchange->problem.status)
+        return QVL_EVENT_ERROR;
+    return event;
+}
+
+// ---- Work
+
+// On a worker.
+static void run_route(void *user) {
+    struct exchange *exchange = user;
+    const char *body = exchange->body.text ? exchange->body.text : "";
+    if (exchange->route->submit)
+        exchange->request = exchange->route->submit(exchange->server->engine, body, &exchange->error);
+    else
+        exchange->text = exchange->route->call(exchange->server->engine, body, &exchange->error);
+}
+
+void exchange_start_work(struct exchange *exchange) {
+    exchange->stage = STAGE_WORKING;
+    exchange->task.lane =
+        exchange->route->access == ACCESS_ADMIN ? LANE_ADMIN : body_choose_lane(&exchange->body);
+    exchange->task.run = run_route;
+    exchange->task.user = exchange;
+    exchange->server->tasks++;
+    workers_add(exchange->server->workers, &exchange->task);
+    exchange_sleep(exchange);
+}
+
+static void set_media_tokens(struct exchange *exchange, int64_t tokens) {
+    struct server *server = exchange->server;
+    server->media_tokens += tokens - exchange->media_tokens;
+    exchange->media_tokens = tokens;
+    workers_hold_media(server->workers, server->media_tokens > MAX_MEDIA_TOKENS);
+}
+
+static void leave_workers(struct exchange *exchange) {
+    exchange->stage = STAGE_ANSWERING;
+    exchange->server->tasks--;
+    drop_body(exchange);
+}
+
+static void collect_work(struct exchange *exchange) {
+    leave_workers(exchange);
+    if (exchange->request) {
+        if (lane_has_media(exchange->task.lane))
+            set_media_tokens(exchange, qvl_request_prompt_tokens(exchange->request));
+        qvl_request_watch(exchange->request, note_news, exchange);
+    } else {
+        if (!exchange->text)
+            refuse_with(&exchange->problem, &exchange->error);
+        atomic_store(&exchange->has_news, true);
+    }
+}
+
+// ---- The end
+
+void exchange_end(struct exchange *exchange) {
+    exchange->connection = NULL;
+    if (exchange->stage == STAGE_WORKING && workers_withdraw(exchange->server->workers, &exchange->task))
+        leave_workers(exchange);
+}
+
+static void destroy(struct exchange *exchange) {
+    qvl_request_close(exchange->request);
+    qvl_free(exchange->text);
+    set_media_tokens(exchange, 0);
+    drop_body(exchange);
+    free(exchange);
+}
+
+static void attend(struct exchange *exchange) {
+    if (exchange->stage == STAGE_WORKING && atomic_load(&exchange->task.done))
+        collect_work(exchange);
+    bool must_stop = exchange->server->phase == STOPPING;
+    if (must_stop)
+        refuse_for_shutdown(&exchange->problem);
+    if (exchange->is_asleep && (must_stop || exchange->has_hung_up || atomic_load(&exchange->has_news)))
+        wake_up(exchange);
+}
+
+int64_t exchanges_sweep(struct server *server) {
+    int64_t connected = 0;
+    for (struct exchange **link = &server->exchanges, *exchange; (exchange = *link);) {
+        attend(exchange);
+        connected += exchange->connection != NULL;
+        if (exchange->connection || exchange->stage == STAGE_WORKING) {
+            link = &exchange->next;
+        } else {
+            *link = exchange->next;
+            destroy(exchange);
+        }
+    }
+    return connected;
+}

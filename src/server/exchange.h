@@ -1,0 +1,58 @@
+// One HTTP request and its answer, from its headers until both the connection and the workers are done
+// with it. libmicrohttpd stops watching a connection that is suspended, so while one sleeps, the loop
+// watches its socket for the caller to hang up.
+#pragma once
+
+#include "server/body.h"
+#include "server/routes.h"
+#include "server/state.h"
+
+enum stage {
+    STAGE_RECEIVING,
+    STAGE_WORKING, // a worker may be reading `body`, and writing `text`, `request` and `error`
+    STAGE_ANSWERING,
+};
+
+struct exchange {
+    struct server *server;
+    struct exchange *next;
+    struct MHD_Connection *connection; // NULL once it has ended
+    enum stage stage;
+    bool is_surplus; // its connection came in past the limit
+    bool is_asleep, has_hung_up;
+    atomic_bool has_news; // from the engine
+
+    // Unless there is a problem, it is for one of these.
+    const struct route *route;
+    const struct page_file *file;
+    bool is_preflight;
+    struct problem problem;
+
+    double started;
+    int64_t received_bytes; // those that were dropped too
+    struct body body;
+    struct task task;
+
+    // The route's result.
+    char *text;
+    qvl_request *request;
+    qvl_error error;
+    int64_t media_tokens;
+};
+
+struct exchange *exchange_create(struct server *server, struct MHD_Connection *connection);
+// The connection has no more use for it. Its request ends, and its memory goes at the next sweep.
+void exchange_end(struct exchange *exchange);
+const char *exchange_header(const struct exchange *exchange, const char *name);
+
+// Adds to the body, or sets `problem` and drops it all.
+void exchange_receive(struct exchange *exchange, const char *data, size_t size);
+// Gives the body to the route, on a worker, and sleeps until that is done.
+void exchange_start_work(struct exchange *exchange);
+// qvl_request_next without waiting; QVL_EVENT_ERROR sets `problem`. After QVL_EVENT_NONE, sleep.
+qvl_event exchange_next_event(struct exchange *exchange, const char **json);
+// From a callback of libmicrohttpd, which is called again when there is news.
+void exchange_sleep(struct exchange *exchange);
+
+// Wakes those that have news, and frees those that have ended. Returns how many have a connection.
+int64_t exchanges_sweep(struct server *server);

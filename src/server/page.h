@@ -1,0 +1,13 @@
+// The files of page/, which embed.cmake compiles in.
+#pragma once
+
+#include <stddef.h>
+
+struct page_file {
+    const char *name, *type;
+    const unsigned char *data;
+    size_t size;
+};
+
+// The last has no name.
+extern const struct page_file PAGE_FILES[];

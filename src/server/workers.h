@@ -1,0 +1,39 @@
+// The threads that do whatever could hold up the loop. Each lane has its own queue and its own threads,
+// so that a quick request never waits behind a slower kind.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+enum lane {
+    LANE_SHORT_TEXT,
+    LANE_LONG_TEXT,
+    LANE_PICTURES,
+    LANE_DOWNLOADS,
+    LANE_VIDEOS,
+    LANE_ADMIN,
+    LANE_COUNT,
+};
+
+bool lane_has_media(enum lane lane);
+
+struct task {
+    enum lane lane;
+    void (*run)(void *user);
+    void *user;
+    atomic_bool done; // once it is set, no worker touches the task
+    struct task *next;
+};
+
+struct workers;
+
+// A worker calls `finished` after each task. NULL if the threads cannot be started.
+struct workers *workers_create(void (*finished)(void *user), void *user);
+// Waits for the running tasks. Accepts NULL.
+void workers_destroy(struct workers *workers);
+
+void workers_add(struct workers *workers, struct task *task);
+// Takes back a task, unless it has been started.
+bool workers_withdraw(struct workers *workers, struct task *task);
+// While they are held, the lanes with media start nothing.
+void workers_hold_media(struct workers *workers, bool held);

@@ -1,0 +1,47 @@
+from contextlib import ExitStack
+
+import pytest
+from server_support import Gate, data_part
+
+from support.media import draw_frames, write_clip
+from support.serving import serving
+from support.vocabulary import CHAT_TEMPLATE
+
+NAMED = ("--served-model-name", "tiny")
+
+
+def list_tools(draft):
+    listing = "{%- if tools %}{{- tools | tojson }} go in <tool_call></tool_call>{%- endif %}"
+    draft.files["chat_template.jinja"] = listing + CHAT_TEMPLATE
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint):
+    return checkpoint("qwen3_vl", edit=list_tools)
+
+
+@pytest.fixture(scope="module")
+def server(qvl, model):
+    """With the default flags, and shared by a file's tests."""
+    with serving(qvl, model, *NAMED) as server:
+        yield server
+
+
+@pytest.fixture
+def serve(qvl, model):
+    """`serve(*flags)` starts a server of the test's own."""
+    with ExitStack() as stack:
+        yield lambda *flags, env=None: stack.enter_context(serving(qvl, model, *NAMED, *flags, env=env))
+
+
+@pytest.fixture(scope="session")
+def video(tmp_path_factory):
+    clip = write_clip(tmp_path_factory.mktemp("clip") / "clip.mkv", draw_frames(96, 64, 4), fps=2)
+    return data_part("video", clip.read_bytes())
+
+
+@pytest.fixture
+def gate(tmp_path_factory):
+    gate = Gate(tmp_path_factory.mktemp("gate"))
+    yield gate
+    gate.open()
