@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from bench import workloads
+from bench import comparisons, workloads
+from bench.comparisons import COMPARISONS
 from bench.engines import BenchError, Engine, LineEngine, Server
 from bench.workloads import WORKLOADS, Sample
 from support import sources
@@ -35,7 +36,14 @@ def parse_arguments() -> argparse.Namespace:
         "--model",
         help=f"a hub id or a folder (default: {sources.DEFAULT_MODEL}, or its shapes with random weights)",
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--comparisons",
+        nargs="*",
+        choices=COMPARISONS,
+        default=list(COMPARISONS),
+        help="of qvl serve with itself; none leaves them out, as it does for --workloads",
+    )
     parser.add_argument("--repeats", type=int, default=3, help="the median of these is reported (default: 3)")
     parser.add_argument("--qvl-flags", type=shlex.split, default=[], help="as in --qvl-flags='--threads 1'")
     parser.add_argument(
@@ -136,6 +144,7 @@ def main() -> int:
     worker = [sys.executable, "-m", "bench.transformers_batch", checkpoint]
     engines: list[Engine] = [
         LineEngine("qvl", [args.qvl.resolve(), "batch", "-m", checkpoint, *args.qvl_flags, "-"]),
+        comparisons.qvl_server(args.qvl, checkpoint, args.qvl_flags),
         *(LineEngine(f"transformers {dtype}", [*worker, dtype]) for dtype in args.transformers),
         *args.peer,
     ]
@@ -143,7 +152,7 @@ def main() -> int:
     first_serial = random.randrange(9000)
     serials = range(first_serial, first_serial + args.repeats)
 
-    results: dict[Engine, Samples] = {engine: {} for engine in engines}
+    results: dict[Engine, Samples] = {engine: {} for engine in engines if args.workloads}
     all_ran = True
     for engine, samples in results.items():
         try:
@@ -152,7 +161,14 @@ def main() -> int:
             print(f"FAIL: {engine.name}: {error}")
             all_ran = False
     print(f"\n{checkpoint}")
-    return 0 if report(args.workloads, results) and all_ran else 1
+    prompts_agree = not args.workloads or report(args.workloads, results)
+    try:
+        if args.comparisons:
+            comparisons.report(args.comparisons, args.qvl, checkpoint, args.qvl_flags, serials)
+    except (BenchError, OSError) as error:
+        print(f"FAIL: qvl serve: {error}")
+        all_ran = False
+    return 0 if prompts_agree and all_ran else 1
 
 
 if __name__ == "__main__":

@@ -122,6 +122,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def sum_up_stream(text: str) -> Json:
+    """The last chunk, which has the usage or an error, with each choice's ending."""
+    chunks = [json.loads(line[5:]) for line in text.split("\n") if line.startswith("data: {")]
+    endings = [choice for chunk in chunks for choice in chunk.get("choices", []) if choice["finish_reason"]]
+    return {**chunks[-1], "choices": endings}
+
+
 class Server(Engine):
     """An OpenAI-compatible server: one that runs at a URL, or a command that listens on 127.0.0.1:{port}."""
 
@@ -138,8 +145,9 @@ class Server(Engine):
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         with self.opener.open(request, timeout=REQUEST_TIMEOUT_S) as response:
-            reply: Json = json.loads(response.read().decode(errors="replace"))
-            return reply
+            text = response.read().decode(errors="replace")
+        reply: Json = sum_up_stream(text) if body and body.get("stream") else json.loads(text)
+        return reply
 
     def start(self) -> None:
         if self.is_ours_to_start:

@@ -36,7 +36,12 @@ def story(label: str, serial: int) -> str:
 
 
 def time_request(
-    engine: Engine, content: str | list[Json], tokens: int, n: int = 1, temperature: float = 0
+    engine: Engine,
+    content: str | list[Json],
+    tokens: int,
+    n: int = 1,
+    temperature: float = 0,
+    fields: Json | None = None,
 ) -> Sample:
     """Seconds until the whole reply is there, once it is known to be as long as was asked."""
     messages = [{"role": "user", "content": content}]
@@ -46,6 +51,7 @@ def time_request(
         "n": n,
         "temperature": temperature,
         **PLAIN_SAMPLING,
+        **(fields or {}),
     }
     began = time.perf_counter()
     reply = engine.ask(request)
@@ -72,10 +78,10 @@ def page(engine: Engine, serial: int) -> Sample:
     return time_request(engine, about_picture(1024, 1024, serial), 1)
 
 
-def decode(engine: Engine, serial: int) -> Sample:
+def decode(engine: Engine, serial: int, fields: Json | None = None) -> Sample:
     """The time for a prompt of the same length and its first token is taken off."""
-    first = time_request(engine, story("1", serial), 1)
-    whole = time_request(engine, story("2", serial), 1 + DECODE_TOKENS)
+    first = time_request(engine, story("1", serial), 1, fields=fields)
+    whole = time_request(engine, story("2", serial), 1 + DECODE_TOKENS, fields=fields)
     return Sample(DECODE_TOKENS / (whole.value - first.value), whole.prompt_tokens)
 
 
