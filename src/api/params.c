@@ -34,6 +34,12 @@ static bool is_on(const struct fields *fields, const char *name) {
     return json_is_true(field(fields, name));
 }
 
+// Someone who reads a reply as it comes wants all of it in one text.
+static bool separates_reasoning(const struct fields *fields) {
+    const json_t *asked = field(fields, "separate_reasoning");
+    return asked ? json_is_true(asked) : !is_on(fields, "interactive");
+}
+
 static bool read_sampling(struct sampling *sampling, const struct fields *fields,
                           const struct generation_config *checkpoint, struct error *err) {
     int64_t top_k = integer_or(fields, "top_k", checkpoint->top_k);
@@ -181,7 +187,7 @@ bool params_read(struct params *params, const qvl_engine *instance, enum request
         .return_token_ids = is_on(&fields, "return_token_ids"),
         .tokens_as_ids = is_on(&fields, "return_tokens_as_token_ids"),
         .echo = is_on(&fields, "echo"),
-        .separate_reasoning = kind == REQUEST_CHAT && !json_is_false(field(&fields, "separate_reasoning")),
+        .separate_reasoning = kind == REQUEST_CHAT && separates_reasoning(&fields),
         .include_reasoning = !json_is_false(field(&fields, "include_reasoning")),
         .stream = is_on(&fields, "stream"),
         .stream_usage = json_is_true(json_member(field(&fields, "stream_options"), "include_usage")),

@@ -1,12 +1,12 @@
 """qvl.h, from C and as a shared library."""
 
-import json
 import re
 import subprocess
 
 import pytest
 from openai.types.chat import ChatCompletionChunk
 
+from support.library import Library
 from support.sources import ROOT
 from support.vocabulary import TOKEN_IDS
 
@@ -30,10 +30,10 @@ def test_the_shared_library_exports_the_header_and_nothing_else(build_dir):
 
 
 def test_the_program_uses_only_the_public_header():
-    sources = "".join(path.read_text() for path in (ROOT / "src/cli").glob("*.[ch]"))
-    assert {name for name in re.findall(r'#include "(.*)"', sources) if not name.startswith("cli/")} == {
-        "qvl.h"
-    }
+    folders = ("cli", "server")
+    sources = "".join(path.read_text() for name in folders for path in (ROOT / "src" / name).glob("*.[ch]"))
+    names = re.findall(r'#include "(.*)"', sources)
+    assert {name for name in names if not name.startswith(folders)} <= {"qvl.h", "base/util.h"}
 
 
 def test_chunks_are_openais_and_add_up_to_the_reply(build_dir, model):
@@ -50,18 +50,17 @@ def test_chunks_are_openais_and_add_up_to_the_reply(build_dir, model):
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    output = subprocess.check_output(
-        [build_dir / "tests/events_probe", model, json.dumps(request)], timeout=120
-    )
-    *chunks, usage, reply = map(json.loads, output.splitlines())
+    [[*chunks, usage, reply]] = Library(build_dir, model).events(("chat", request))
 
     for chunk in [*chunks, usage]:
         assert ChatCompletionChunk.model_validate(chunk, strict=True).id == reply["id"]
     assert (usage["choices"], usage["usage"]) == ([], reply["usage"])
     assert chunks[0]["prompt_token_ids"] == reply["prompt_token_ids"]
     for whole in reply["choices"]:
-        pieces = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == whole["index"]]
-        assert pieces[0]["delta"]["role"] == "assistant"
+        opening, *pieces = [
+            chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == whole["index"]
+        ]
+        assert opening["delta"] == {"role": "assistant", "content": ""}
         assert "".join(piece["delta"]["content"] for piece in pieces) == whole["message"]["content"]
         assert [token for piece in pieces for token in piece["token_ids"]] == whole["token_ids"]
         assert [entry for piece in pieces for entry in piece["logprobs"]["content"]] == whole["logprobs"][

@@ -194,7 +194,12 @@ def test_harmless_fields_change_nothing(qvl, model):
         "user": "me",
         "metadata": {"a": 1},
         "stream": True,
-        "stream_options": {"include_usage": True},
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        "messages": [
+            {"role": "user", "name": "me", "content": [{"text": "describe the light", "id": "lc_1"}]}
+        ],
+        "parallel_tool_calls": False,
+        "prompt_cache_options": {"ttl": "30m"},
         "response_format": {"type": "text"},
         "tool_choice": "auto",
         "model": str(model),
@@ -229,9 +234,8 @@ def test_a_bad_field_is_named(qvl, model):
         ({"logit_bias": {"5": 101}}, "logit_bias: 5 must be a number from -100 to 100"),
         ({"temprature": 1}, '"temprature" is not a request field'),
         ({"model": "my-adapter"}, 'model "my-adapter" is not loaded'),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"structured_outputs": {"regex": "é" * 99}}, "is not supported by this version"),
-        ({"tool_choice": "required"}, 'tool_choice "required" is not supported'),
+        ({"bad_words": ["é" * 99]}, "is not supported by this version"),
+        ({"messages": [{"role": "user", "content": None}]}, '"content" is missing or null'),
         ({"messages": None}, "messages"),
     ]
     replies = qvl.batch(model, [ASK | fields for fields, _ in cases], status=1)
