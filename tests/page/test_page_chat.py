@@ -126,7 +126,7 @@ def test_an_error_loses_neither_text_nor_files(chat, tmp_path):
     (tmp_path / "torn.png").write_bytes(picture.read_bytes()[:200])
     chat.attach(picture, tmp_path / "torn.png")
     chat.send("What are these?", saying("Fine."))
-    expect(chat.error).to_contain_text("torn.png")
+    expect(chat.error).to_contain_text("torn.png: the PNG is truncated")
     expect(chat.draft).to_have_value("What are these?")
     expect(chat.tray).to_have_text(["good.png", "torn.png"])
     expect(chat.turns).to_have_count(0)

@@ -76,7 +76,7 @@ def test_marks_are_drawn_on_the_upright_picture(chat, tmp_path, suffix, orientat
         shown = Image.open(io.BytesIO(image.screenshot())).convert("RGB")
         upright = ImageOps.exif_transpose(Image.open(file))
         assert shown.width / shown.height == pytest.approx(upright.width / upright.height, rel=0.01)
-        # The mark and resampling account for under 8 levels; any other turn or flip, for over 30.
+        # The mark and resampling add a few levels; any other turn or flip adds over 60.
         assert np.abs(np.asarray(shown.resize(upright.size), int) - np.asarray(upright)).mean() < 12
         assert_marks(chat, [("cat", BOX)])
 

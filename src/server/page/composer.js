@@ -3,6 +3,7 @@ import { Attachment } from "./attachment.js";
 import { find } from "./dom.js";
 import { announce, clearError, showError } from "./status.js";
 
+const IME_KEY_CODE = 229; // all that marks the Enter which ends a composition in Safari
 const form = find("#composer");
 const input = find("#draft");
 const picker = find("#files");
@@ -113,8 +114,9 @@ export function startComposer(send) {
   };
   input.oninput = refreshText;
   input.onkeydown = (event) => {
-    // On a touch keyboard, Enter is the only way to a new line.
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+    const isComposing = event.isComposing || event.keyCode === IME_KEY_CODE;
+    const isTouch = matchMedia("(pointer: coarse)").matches; // there, Enter is the only way to a new line
+    if (event.key !== "Enter" || event.shiftKey || isComposing || isTouch) return;
     event.preventDefault();
     form.requestSubmit();
   };

@@ -34,7 +34,8 @@ export async function buildRequest(turns, model, settings) {
   return { request, attachments };
 }
 
-// The server knows a file only by its place in the request.
+// The server knows a file only by its place in the request and the start of its URL.
 export function withFileNames(message, attachments) {
-  return message.replace(/messages\[\d+\]\.content\[\d+\]/g, (field) => attachments.get(field)?.name ?? field);
+  const source = /(messages\[\d+\]\.content\[\d+\])(: data:\S*\.\.\.)?/g;
+  return message.replace(source, (whole, field) => attachments.get(field)?.name ?? whole);
 }

@@ -4,6 +4,7 @@ import { find } from "./dom.js";
 export function showError(error) {
   find("#error").hidden = false;
   find("#error p").textContent = error.message;
+  announce("");
 }
 
 export function clearError() {
