@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum flag_action {
     SET_STRING, // the member at `offset`
@@ -50,7 +51,7 @@ static const struct flag {
      FOR_SERVE, SET_STRING, offsetof(struct call, host)},
     {{"port", "PORT", "0 takes any that is free (8000)"},
      FOR_SERVE, SET_PORT, offsetof(struct call, server.port)},
-    {{"api-key", "KEY", "the key that callers must send; repeat for several ($QVL_API_KEY)"},
+    {{"api-key", "KEY...", "callers must send one of these ($QVL_API_KEY)"},
      FOR_SERVE, APPEND, offsetof(struct call, server.api_keys)},
     {{"admin", NULL, "let callers load and unload adapters"},
      FOR_SERVE, SET_TRUE, offsetof(struct call, server.admin)},
@@ -196,14 +197,19 @@ bool call_set_option(const struct call *call, const char *name, const char *valu
     return qvl_options_set(call->options, name, value, &err) || console_fail_with(&err);
 }
 
-// A list goes on to the next flag, as in vLLM. But the word after NAME=DIR may be a prompt or a model,
-// and only `serve` has no other words to take.
-static bool continues_list(const qvl_option_info *info, enum command_bit command, const char *word) {
+static bool may_be_the_model(const struct call *call, const char *word) {
+    return !call->names_model && call->operand_count == 0 &&
+           ((strchr(word, '/') && !strstr(word, "://")) || access(word, F_OK) == 0);
+}
+
+// A list goes on to the next flag, as in vLLM, but must not swallow a prompt, a file or the model.
+static bool continues_list(const struct call *call, const qvl_option_info *info, enum command_bit command,
+                           const char *word) {
     if (!info->value || !strstr(info->value, "...") || *word == '-')
         return false;
     if (strchr(info->value, '='))
         return word[strcspn(word, "= ")] == '=' || (command == FOR_SERVE && *word == '{');
-    return command == FOR_SERVE;
+    return command == FOR_SERVE && !may_be_the_model(call, word);
 }
 
 // Takes the flag at words[*at], and its values.
@@ -224,7 +230,7 @@ static bool parse_flag(struct call *call, enum command_bit command, int count, c
         return console_fail("%s needs a value: %s %s", flag, flag, info->value);
     call->names_model |= strcmp(info->name, "model") == 0;
     while (own ? apply_own_flag(call, own, flag, value) : call_set_option(call, flag, value)) {
-        if (equals || *at + 1 == count || !continues_list(info, command, words[*at + 1]))
+        if (equals || *at + 1 == count || !continues_list(call, info, command, words[*at + 1]))
             return true;
         value = words[++*at];
     }

@@ -55,13 +55,24 @@ def test_it_listens_on_loopback_and_takes_its_port_before_the_model(server, qvl)
     assert "already in use" in qvl("serve", "./absent", "--port", server.port, status=1).stderr
 
 
+def test_a_list_does_not_swallow_the_model(qvl):
+    assert (
+        "./absent"
+        in qvl(
+            "serve", "--port", 0, "--api-key", "a", "b", "./absent", status=1, env={"HF_HUB_OFFLINE": "1"}
+        ).stderr
+    )
+
+
 @pytest.mark.parametrize("flags", [("--host", "0.0.0.0"), ("--allowed-origins", '["*"]')])
 def test_admin_is_not_open_to_strangers_without_a_key(qvl, flags):
     done = qvl("serve", "./absent", "--port", 0, "--admin", *flags, status=2, env=NO_KEY)
     assert "--admin needs --api-key" in done.stderr
 
 
-@pytest.mark.parametrize(("flags", "env"), [(["--api-key", "sesame"], {}), ([], {"QVL_API_KEY": "sesame"})])
+@pytest.mark.parametrize(
+    ("flags", "env"), [(["--api-key", "a/b", "sesame"], {}), ([], {"QVL_API_KEY": "sesame"})]
+)
 def test_a_key_guards_all_but_health_metrics_and_the_page(serve, flags, env):
     server = serve("--admin", *flags, env=env)
     for wrong in ("", "Bearer ", "Bearer sesam", "Bearer sesamesesame", "Bearer Sesame", "Basic sesame"):
