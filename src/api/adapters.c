@@ -186,9 +186,11 @@ bool qvl_unload_adapter(qvl_engine *engine, const char *name, qvl_error *err) {
     struct error cause;
     pthread_mutex_lock(&adapters->lock);
     struct entry **link = find(adapters, name), *entry = *link;
-    bool ok = entry || fail_unknown(engine, "adapter", name, &cause);
-    if (ok && entry->is_default)
-        ok = fail(&cause, ERROR_INVALID,
+    bool ok = entry && !entry->is_default;
+    if (!entry)
+        (void)fail_unknown(engine, "adapter", name, &cause);
+    else if (!ok)
+        error_set(&cause, ERROR_INVALID,
                   "\"%s\" answers the requests that name no model, so it can be replaced but not unloaded",
                   name);
     if (ok) {

@@ -111,7 +111,8 @@ struct constraint *constraint_create(const qvl_engine *instance, const struct pa
         int32_t words = (int32_t)ceil_div(tokenizer_size(instance->tokenizer), 32);
         *constraint = (struct constraint){
             .params = params,
-            .matchers = (struct grammar_matcher **)calloc((size_t)choice_count, sizeof *constraint->matchers),
+            .matchers =
+                (struct grammar_matcher **)calloc((size_t)choice_count, sizeof(struct grammar_matcher *)),
             .choice_count = choice_count,
             .mask = calloc((size_t)words, sizeof *constraint->mask),
             .mask_words = words,
