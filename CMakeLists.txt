@@ -26,9 +26,7 @@ include(cmake/kernels.cmake)
 # Bottom to top: a layer may use only those before it.
 set(QVL_LAYERS base ops checkpoint text media model prompt engine api server cli)
 foreach(layer ${QVL_LAYERS})
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
-    add_subdirectory(src/${layer})
-  endif()
+  add_subdirectory(src/${layer})
 endforeach()
 
 if(QVL_TESTS)

@@ -18,20 +18,12 @@ endif
 RUN_PYTHON := PYTHONPATH=tests $(VENV)/bin/python
 
 export CMAKE_GENERATOR ?= Ninja
-# Homebrew keeps these where compilers do not look.
-ifeq ($(shell uname),Darwin)
-BREW := $(shell brew --prefix)
-export PATH := $(PATH):$(BREW)/opt/llvm/bin
-export CPATH := $(BREW)/include$(CPATH:%=:%)
-export LIBRARY_PATH := $(BREW)/lib$(LIBRARY_PATH:%=:%)
-export PKG_CONFIG_PATH := $(BREW)/opt/curl/lib/pkgconfig$(PKG_CONFIG_PATH:%=:%)
-endif
 
 # $(call compile,FOLDER,CMAKE OPTIONS)
 compile = cmake -S . -B $1 --log-level=WARNING $2 && cmake --build $1
 # $(call run_tests,FOLDER)
 run_tests = ctest --test-dir $1 --output-on-failure --no-tests=error -j2 \
-	&& QVL_BUILD_DIR=$1 $(RUN_PYTHON) -m pytest -q $(ARGS)
+	&& QVL_BUILD_DIR=$1 $(RUN_PYTHON) -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 .PHONY: all run test test-build lint test-plain test-sanitized parity bench goldens test-packages clean
 .NOTPARALLEL:
