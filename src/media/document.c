@@ -1,6 +1,7 @@
 #include "media/document.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "media/container.h"
 #include "media/decoders.h"
@@ -56,6 +57,14 @@ int document_page_count(const struct document *document) {
 
 bool document_is_paged(const struct document *document) {
     return document->format == FORMAT_PDF || document->format == FORMAT_TIFF;
+}
+
+bool document_measure(const struct document *document, int first, int count, int dpi, struct extent *sizes,
+                      struct error *err) {
+    memset(sizes, 0, (size_t)count * sizeof *sizes);
+    return document->format != FORMAT_PDF ||
+           pdf_measure(sizes, document->source, first, count, dpi ? dpi : DOCUMENT_DEFAULT_DPI, err) ||
+           fail_within(err, "%s", document->source->name);
 }
 
 bool decode_source(struct picture *picture, const struct source *source, picture_decoder *decode,

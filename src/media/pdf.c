@@ -11,43 +11,90 @@
 
 enum {
     TIMEOUT_SECONDS = 120,
-    MAX_INFO_BYTES = 1 << 20,
+    MAX_INFO_BYTES = 16 << 20,
     POINTS_PER_INCH = 72,
 };
 
 static const char PACKAGE[] = "Poppler (poppler-utils)";
 
-// Poppler draws what it can of a damaged page and exits with 0, so its log decides. Rebuilding the
-// cross-reference table loses nothing, and many writers make that necessary.
+// Poppler draws what it can of a damaged page and exits with 0, so its log decides.
+static bool may_lose_content(const char *line) {
+    // Slips of sloppy writers, after which Poppler draws all that a viewer does.
+    static const char *const HARMLESS[] = {
+        "xref", // the table is rebuilt
+        "incorrect stream length",
+        "Unknown operator 'endstream'",
+        "No current point in closepath",
+        "ExtGState '",
+        "Unknown font tag",                  // text in that font is a further error
+        "Embedded font file may be invalid", // and so is a font that does not load
+        "Bad bounding box for annotation",
+        "Illegal file spec",
+        "Can't get Fields array",
+        "Page transition object",
+        "Page duration object",
+    };
+    for (size_t i = 0; i < COUNT_OF(HARMLESS); i++)
+        if (strcasestr(line, HARMLESS[i]))
+            return false;
+    return strstr(line, "Error") || strstr(line, "Unimplemented") || strstr(line, "Bogus memory");
+}
+
+static bool start(struct process *process, const char *const *argv, const struct source *source,
+                  struct error *err) {
+    if (!process_start(process, argv, PACKAGE, source, TIMEOUT_SECONDS, err))
+        return false;
+    process->line_matters = may_lose_content;
+    return true;
+}
+
 static bool finish(struct process *process, bool ok, struct error *err) {
     if (!process_finish(process, ok, err))
         return false;
     if (strstr(process->log, "Incorrect password"))
         return fail(err, ERROR_UNSUPPORTED, "the PDF needs a password; save a copy without one");
-    char *rest;
-    for (char *line = strtok_r(process->log, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
-        if (strstr(line, "Error") && !strcasestr(line, "xref"))
-            return fail(err, ERROR_INVALID, "the PDF is corrupt, or cannot be drawn in full (%s)", line);
-    return process->exited_well || fail(err, ERROR_INVALID, "%s cannot read the PDF", process->program);
+    return process->exited_well ||
+           fail(err, ERROR_INVALID, "the PDF is corrupt: %s cannot read it (%.*s)", process->program,
+                (int)strcspn(process->log, "\n"), *process->log ? process->log : "it gives no cause");
 }
 
-// Reads `count` numbers, apart by " x ", that follow `label` in pdfinfo's report on one page.
-static bool read_info(double *numbers, int count, const struct source *source, const char *page,
-                      const char *label, struct error *err) {
-    const char *argv[] = {"pdfinfo", "-f", page, "-l", page, PROCESS_INPUT, NULL};
+// What Poppler says on merely opening the file is about metadata, such as the title, and not the page.
+static bool check_drawing(struct process *drawing, const struct source *source, struct error *err) {
+    if (!*drawing->log)
+        return true;
+    const char *argv[] = {"pdfinfo", "-meta", PROCESS_INPUT, NULL};
+    struct process opening;
+    if (!start(&opening, argv, source, err) || !finish(&opening, true, err))
+        return false;
+    bool overflowed = strlen(drawing->log) + 1 == sizeof drawing->log;
+    char *rest;
+    for (char *line = strtok_r(drawing->log, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest))
+        if (overflowed || !strstr(opening.log, line))
+            return fail(err, ERROR_INVALID,
+                        "the PDF is corrupt, or cannot be drawn in full (%s); if a viewer shows it whole, "
+                        "print it from there to a new PDF",
+                        line);
+    return true;
+}
+
+// Appends pdfinfo's report on `count` pages from `first`.
+static bool read_info(struct buffer *info, const struct source *source, int first, int count,
+                      struct error *err) {
+    char from[16], to[16];
+    snprintf(from, sizeof from, "%d", first + 1);
+    snprintf(to, sizeof to, "%d", first + count);
+    const char *argv[] = {"pdfinfo", "-f", from, "-l", to, PROCESS_INPUT, NULL};
     struct process process;
-    struct buffer info = {0};
-    bool ok = process_start(&process, argv, PACKAGE, source, TIMEOUT_SECONDS, err) &&
-              finish(&process, process_read_all(&process, MAX_INFO_BYTES, &info, err), err);
-    char *value = NULL; // the last match: the title and the other free text come first
-    for (char *match = info.data; ok && match && (match = strstr(match, label));)
-        value = match += strlen(label);
-    for (int i = 0; value && i < count; i++) {
-        numbers[i] = strtod(value + (*value == 'x'), NULL);
-        value += strcspn(value, "x");
-    }
-    buffer_free(&info);
-    return ok && (value || fail_damaged(err, "PDF", "pdfinfo finds no page"));
+    return start(&process, argv, source, err) &&
+           finish(&process, process_read_all(&process, MAX_INFO_BYTES, info, err), err);
+}
+
+// What follows the last "Pages:", or NULL. The title and the other free text come before it.
+static char *after_pages_label(const struct buffer *info) {
+    char *value = NULL;
+    for (char *match = info->data; match && (match = strstr(match, "Pages:"));)
+        value = match += strlen("Pages:");
+    return value;
 }
 
 // Poppler would rebuild what is left of a truncated file.
@@ -60,8 +107,12 @@ static bool has_end_marker(const struct source *source) {
 bool pdf_count_pages(const struct source *source, int *page_count, struct error *err) {
     if (!has_end_marker(source))
         return fail_damaged(err, "PDF", ENDS_EARLY);
-    double count;
-    if (!read_info(&count, 1, source, "1", "Pages:", err))
+    struct buffer info = {0};
+    bool ok = read_info(&info, source, 0, 1, err);
+    const char *value = ok ? after_pages_label(&info) : NULL;
+    double count = value ? strtod(value, NULL) : 0;
+    buffer_free(&info);
+    if (!ok)
         return false;
     if (!(count >= 1 && count <= DOCUMENT_MAX_PAGES))
         return fail(err, ERROR_INVALID, "the PDF has %.0f pages; the limit is %d", count, DOCUMENT_MAX_PAGES);
@@ -69,17 +120,42 @@ bool pdf_count_pages(const struct source *source, int *page_count, struct error 
     return true;
 }
 
-// pdftoppm would allocate the whole bitmap before it told us the size.
-static bool check_page_size(const struct source *source, const char *page, int dpi, struct error *err) {
-    char label[32];
-    snprintf(label, sizeof label, " %s size:", page);
-    double points[2];
-    if (!read_info(points, 2, source, page, label, err))
+static int pixels_of(double points, int dpi) {
+    return (int)fmin(ceil(fabs(points) * dpi / POINTS_PER_INCH), INT32_MAX);
+}
+
+// Reads the next line like "Page    9 size:  612 x 792 pts".
+static bool take_size(char **text, int dpi, struct extent *size) {
+    char *label = *text ? strstr(*text, " size:") : NULL;
+    if (!label)
         return false;
-    int64_t pixels[2];
-    for (int i = 0; i < 2; i++)
-        pixels[i] = (int64_t)fmin(ceil(fabs(points[i]) * dpi / POINTS_PER_INCH), INT32_MAX);
-    return image_check_size(pixels[1], pixels[0], err) || fail_within(err, "at %d dpi", dpi);
+    size->width = pixels_of(strtod(label + strlen(" size:"), text), dpi);
+    if (strncmp(*text, " x", 2) != 0)
+        return false;
+    size->height = pixels_of(strtod(*text + 2, text), dpi);
+    return size->width > 0 && size->height > 0;
+}
+
+bool pdf_measure(struct extent *sizes, const struct source *source, int first, int count, int dpi,
+                 struct error *err) {
+    struct buffer info = {0};
+    bool ok = read_info(&info, source, first, count, err);
+    char *text = ok ? after_pages_label(&info) : NULL;
+    for (int i = 0; i < count; i++)
+        if (!take_size(&text, dpi, &sizes[i]))
+            sizes[i] = (struct extent){0};
+    buffer_free(&info);
+    return ok;
+}
+
+// pdftoppm would allocate the whole bitmap before it told us the size.
+static bool check_page_size(const struct source *source, int page, int dpi, struct error *err) {
+    struct extent size;
+    if (!pdf_measure(&size, source, page, 1, dpi, err))
+        return false;
+    if (size.width == 0)
+        return fail_damaged(err, "PDF", "the page is missing");
+    return image_check_size(size.height, size.width, err) || fail_within(err, "at %d dpi", dpi);
 }
 
 bool pdf_render(struct image *image, const struct source *source, int page, int dpi, struct error *err) {
@@ -89,8 +165,8 @@ bool pdf_render(struct image *image, const struct source *source, int page, int 
     const char *argv[] = {"pdftoppm", "-cropbox", "-r",   resolution,    "-f",
                           number,     "-l",       number, PROCESS_INPUT, NULL};
     struct process process;
-    return check_page_size(source, number, dpi, err) &&
-           process_start(&process, argv, PACKAGE, source, TIMEOUT_SECONDS, err) &&
+    return check_page_size(source, page, dpi, err) && start(&process, argv, source, err) &&
            finish(&process, process_read_image(&process, image, err), err) &&
+           check_drawing(&process, source, err) &&
            (image->rgb || fail_damaged(err, "PDF", "pdftoppm drew nothing"));
 }

@@ -85,11 +85,25 @@ static size_t read_ready(int *fd, void *out, size_t size) {
     return (size_t)MAX(count, 0);
 }
 
+// `length` is the log's, which ends with a line break. Returns the new length.
+static size_t sift_last_line(struct process *process, size_t length) {
+    const char *before = memrchr(process->log, '\n', length - 1);
+    const char *line = before ? before + 1 : process->log;
+    if (!process->line_matters(line) || strstr(process->log, line) != line)
+        length = (size_t)(line - process->log);
+    process->log[length] = '\0';
+    return length;
+}
+
 static void read_log(struct process *process) {
     char chunk[CHUNK_BYTES];
-    size_t count = read_ready(&process->log_fd, chunk, sizeof chunk);
-    size_t room = sizeof process->log - 1 - strlen(process->log);
-    strncat(process->log, chunk, MIN(count, room));
+    size_t count = read_ready(&process->log_fd, chunk, sizeof chunk), length = strlen(process->log);
+    for (size_t i = 0; i < count && length + 1 < sizeof process->log; i++) {
+        process->log[length++] = chunk[i];
+        process->log[length] = '\0';
+        if (chunk[i] == '\n' && process->line_matters)
+            length = sift_last_line(process, length);
+    }
 }
 
 // Waits, for at most `limit_ms`, until a pipe is ready. The log is drained here, so that it never

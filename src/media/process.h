@@ -17,6 +17,9 @@ struct process {
     int timeout_seconds;
     bool exited_well; // set by process_finish
     char log[4096];   // the start of its standard error
+    // May be set right after process_start. The log then keeps only these lines, once each, so that
+    // a flood of harmless ones cannot hide them.
+    bool (*line_matters)(const char *line);
 };
 
 // `argv` ends with NULL, and its first string outlives the process. `package` is what to install

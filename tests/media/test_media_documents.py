@@ -57,6 +57,31 @@ def test_a_damaged_pdf_is_an_error(media):
     assert "page 2: the PDF is corrupt" in media.decode(pdf(RED, b"\xf3\x91 ) garbage")).error
 
 
+def test_a_sloppy_pdf_that_viewers_show_in_full_is_read(media):
+    box = b"/MediaBox[0 0 144 72]"
+    sloppy = [
+        pdf(RED, title=b"a :) b"),
+        pdf(RED).replace(b"/Catalog", b"/Catalog/MarkInfo<</Marked 1>>/AcroForm<<>>/OCProperties<<>>"),
+        pdf(RED, page=box + b"/Trans 3/Annots[<</Subtype/Link/A<</S/GoToR/F 3>>>>]"),
+        pdf(RED).replace(b"/Length %d" % len(RED), b"/Length 05"),
+        pdf(b"/Absent gs BT /Unused 9 Tf ET " + b"h n " * 500 + RED),
+    ]
+    clean, *results = media.decode_all([pdf(RED), *sloppy])
+    for result in results:
+        assert_array_equal(result.image, clean.image)
+
+
+@pytest.mark.parametrize("lost", [b"/Absent Do", b"BT /Absent 9 Tf (text) Tj ET", b"Q " + BLUE])
+def test_harmless_complaints_hide_no_loss(media, lost):
+    for result in media.decode_all([pdf(lost, title=b"a :) b"), pdf(b"0.0-1 w h " * 300 + lost)]):
+        assert "cannot be drawn in full" in result.error
+
+
+def test_a_page_that_the_pdf_counts_and_lacks_is_an_error(media):
+    error = media.decode(pdf(RED).replace(b"/Count 1", b"/Count 2")).error
+    assert "page 2: the PDF is truncated or corrupt (the page is missing)" in error
+
+
 def test_a_locked_pdf_says_so(media):
     lock = b"/ID[(a)(a)]/Encrypt<</Filter/Standard/V 1/R 2/P -4/O(%s)/U(%s)>>" % (b"o" * 32, b"u" * 32)
     assert "needs a password" in media.decode(pdf(RED).replace(b"/Info", lock + b"/Info")).error
