@@ -61,12 +61,21 @@ static bool add_to_tally(const struct items *items, const struct item_plan *plan
     return true;
 }
 
+bool items_charge(struct items *items, const struct item_plan *plan, struct error *err) {
+    struct pixels pixels = {plan->frames, plan->resized.height, plan->resized.width, NULL};
+    int64_t tokens = token_grid_count(token_grid_of(&items->context->config->tower, &pixels));
+    if (!check_room(items, plan, tokens, err) || !add_to_tally(items, plan, tokens, err))
+        return false;
+    items->tokens += tokens;
+    return true;
+}
+
 struct item *items_add(struct items *items, const struct item_plan *plan, struct error *err) {
     const struct model_config *config = items->context->config;
     struct pixels pixels = {plan->frames, plan->resized.height, plan->resized.width, NULL};
     struct token_grid grid = token_grid_of(&config->tower, &pixels);
     int64_t tokens = token_grid_count(grid);
-    if (!check_room(items, plan, tokens, err) || !add_to_tally(items, plan, tokens, err))
+    if (!items_charge(items, plan, err))
         return NULL;
 
     struct item *item = buffer_extend(&items->lists[plan->kind], sizeof *item);
@@ -85,7 +94,6 @@ struct item *items_add(struct items *items, const struct item_plan *plan, struct
         (void)fail_memory(err);
         return NULL;
     }
-    items->tokens += tokens;
     return item;
 }
 

@@ -58,6 +58,8 @@ struct item_plan {
     const char *advice; // how to make it take fewer tokens
 };
 
+// Counts an item against the limits of the prompt and the request, as items_add does.
+bool items_charge(struct items *items, const struct item_plan *plan, struct error *err);
 // Appends an item with room for its pixels and times, unless it would take the prompt past its
 // limit. The pointer lasts until the next call.
 struct item *items_add(struct items *items, const struct item_plan *plan, struct error *err);

@@ -39,16 +39,57 @@ static struct resize_limits picture_limits(const struct prompt_context *context,
     return (struct resize_limits){config->tower.patch * config->tower.merge, range.min, range.max};
 }
 
+static bool plan_picture(struct item_plan *plan, const struct media_request *request, const char *name,
+                         bool paged, struct extent size, const struct resize_limits *limits,
+                         struct error *err) {
+    *plan = (struct item_plan){.kind = MEDIA_IMAGE,
+                               .field = request->field,
+                               .source = name,
+                               .original = size,
+                               .frames = 1,
+                               .advice = paged ? "choose fewer pages, or lower dpi or max_pixels"
+                                               : "lower max_pixels"};
+    return resize_fit_image(&plan->resized, size, limits, err);
+}
+
+static bool fail_at_page(const struct source *source, const struct document *document, int page,
+                         struct error *err) {
+    return fail_within(err, "%s, page %d of %d", source->name, page + 1, document_page_count(document));
+}
+
+// Drawing is slow, so the pages are first charged to a copy of the request's accounts.
+static bool check_pages_fit(const struct items *items, const struct media_request *request,
+                            const struct source *source, const struct selection *selection,
+                            struct error *err) {
+    const struct page_list *list = &selection->list;
+    int first = list->pages[0], span = list->pages[list->count - 1] - first + 1;
+    struct extent *sizes = malloc((size_t)span * sizeof *sizes);
+    bool ok = sizes
+                  ? document_measure(selection->document, first, span, (int)request->options.dpi, sizes, err)
+                  : fail_memory(err);
+    struct media_tally tally = *items->tally;
+    struct items trial = {.context = items->context, .tally = &tally, .tokens = items->tokens};
+    struct resize_limits limits = picture_limits(items->context, &request->options);
+    for (int i = 0; ok && i < list->count; i++) {
+        struct extent size = sizes[list->pages[i] - first];
+        struct item_plan plan;
+        ok = size.width == 0 ||
+             (plan_picture(&plan, request, source->name, true, size, &limits, err) &&
+              items_charge(&trial, &plan, err)) ||
+             fail_at_page(source, selection->document, list->pages[i], err);
+    }
+    free(sizes);
+    return ok;
+}
+
 // `page` counts from 1, and is 0 where the format has no pages.
 static bool add_picture(struct items *items, const struct media_request *request, const char *name, int page,
                         const struct image *image, struct error *err) {
     const struct prompt_context *context = items->context;
     struct resize_limits limits = picture_limits(context, &request->options);
-    struct item_plan plan = {
-        MEDIA_IMAGE, request->field,
-        name,        {image->height, image->width},
-        .frames = 1, .advice = page ? "choose fewer pages, or lower dpi or max_pixels" : "lower max_pixels"};
-    if (!resize_fit_image(&plan.resized, plan.original, &limits, err))
+    struct item_plan plan;
+    if (!plan_picture(&plan, request, name, page > 0, (struct extent){image->height, image->width}, &limits,
+                      err))
         return false;
     struct item *item = items_add(items, &plan, err);
     if (!item || !item_set_frame(item, 0, image, err) || !item_finish(item, err))
@@ -75,7 +116,7 @@ static bool add_page(struct items *items, const struct media_request *request, c
     bool ok = add_picture(items, request, source->name, paged ? page + 1 : 0, &image, err);
     image_free(&image);
     if (!ok && paged)
-        return fail_within(err, "%s, page %d of %d", source->name, page + 1, document_page_count(document));
+        return fail_at_page(source, document, page, err);
     if (!ok)
         return fail_within(err, "%s", source->name);
     if (frames > 1)
@@ -99,7 +140,8 @@ bool load_pictures(struct items *items, const struct media_request *request, str
     if (!media_request_open(request, items->context->sources, &source, err))
         return false;
     struct selection selection = {0};
-    bool ok = selection_open(&selection, &source, pages, err);
+    bool ok = selection_open(&selection, &source, pages, err) &&
+              (selection.list.count == 1 || check_pages_fit(items, request, &source, &selection, err));
     for (int i = 0; ok && i < selection.list.count; i++)
         ok = add_page(items, request, &source, selection.document, selection.list.pages[i], err);
     selection_close(&selection);

@@ -1,5 +1,7 @@
 """Sizes, token counts, pages and boxes."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -151,6 +153,17 @@ def test_a_long_document_is_refused_at_the_first_page_that_does_not_fit(prompter
     message = prompter.error(QWEN3, ask(image("a.tiff")), max_tokens=200)
     assert "a.tiff, page 4 of 100" in message
     assert "limit of 200; choose fewer pages" in message
+
+
+def test_a_long_pdf_is_refused_before_a_page_is_drawn(prompter, tmp_path, monkeypatch):
+    page = Image.new("1", (256, 256))
+    page.save(tmp_path / "a.pdf", save_all=True, append_images=[page] * 99)
+    assert len(prompter.build(QWEN3, ask(image("a.pdf", pages="1,50,99")), dpi=72, max_tokens=230).media) == 3
+    (tmp_path / "pdfinfo").symlink_to(shutil.which("pdfinfo"))
+    monkeypatch.setenv("PATH", str(tmp_path))  # so there is no pdftoppm
+    message = prompter.error(QWEN3, ask(image("a.pdf", pages="2,50-")), dpi=72, max_tokens=230)
+    assert "a.pdf, page 52 of 100" in message
+    assert "limit of 230; choose fewer pages" in message
 
 
 def test_a_file_splits_into_parts(prompter, tmp_path):
