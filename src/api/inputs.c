@@ -53,10 +53,15 @@ json_t *input_ids(const struct input *input) {
 }
 
 // The caller writes the whole prompt, so control tokens count wherever they are spelt.
-json_t *input_encode(const struct tokenizer *tokenizer, const json_t *text, struct error *err) {
+json_t *input_encode(const struct tokenizer *tokenizer, const json_t *request, const json_t *text,
+                     struct error *err) {
+    const char *bytes = json_string_value(text);
+    size_t size = json_string_length(text);
     struct buffer ids = {0};
     json_t *list = NULL;
-    if (tokenizer_encode(tokenizer, json_string_value(text), NULL, json_string_length(text), &ids, err)) {
+    if (json_is_false(json_member(request, "add_special_tokens"))
+            ? tokenizer_encode(tokenizer, bytes, NULL, size, &ids, err)
+            : tokenizer_encode_framed(tokenizer, bytes, size, &ids, err)) {
         size_t count = ids.size / sizeof(int32_t);
         list = count <= INPUTS_MAX_TOKENS ? json_array() : NULL;
         for (size_t i = 0; list && i < count; i++)
@@ -78,7 +83,7 @@ static bool build_completion(struct inputs *inputs, int index, const struct prom
     if (json_string_length(prompt) == 0 && json_array_size(prompt) == 0)
         return fail(err, ERROR_INVALID, "prompt must be a string or a list of token ids, and not empty");
     json_t *ids =
-        json_is_string(prompt) ? input_encode(context->tokenizer, prompt, err) : json_incref(prompt);
+        json_is_string(prompt) ? input_encode(context->tokenizer, request, prompt, err) : json_incref(prompt);
     if (!ids)
         return false;
     if (json_is_string(prompt))

@@ -31,4 +31,6 @@ void inputs_free(struct inputs *inputs);
 
 // These return a new reference, or NULL.
 json_t *input_ids(const struct input *input);
-json_t *input_encode(const struct tokenizer *tokenizer, const json_t *text, struct error *err);
+// Follows the request's add_special_tokens.
+json_t *input_encode(const struct tokenizer *tokenizer, const json_t *request, const json_t *text,
+                     struct error *err);

@@ -29,7 +29,12 @@ static json_t *ids_of(const qvl_engine *instance, const json_t *body, struct err
         return NULL;
     }
     if (prompt && !has_media(body) && !json_member(body, "messages"))
-        return input_encode(instance->tokenizer, prompt, err);
+        return input_encode(instance->tokenizer, body, prompt, err);
+    if (!prompt && json_is_true(json_member(body, "add_special_tokens"))) {
+        error_set(err, ERROR_UNSUPPORTED,
+                  "add_special_tokens goes with prompt; for messages, the template adds them");
+        return NULL;
+    }
     struct prompt_context context = instance->prompts;
     context.max_tokens = INPUTS_MAX_TOKENS;
     struct inputs inputs = {0};

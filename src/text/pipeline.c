@@ -128,10 +128,56 @@ static bool read_pre_tokenizer(struct pipeline *pipeline, const json_t *step, bo
            (json_is_false(json_object_get(step, "use_regex")) || add_pattern(pipeline, GPT2_PATTERN, err));
 }
 
+// Appends the ids of one special token of a template.
+static bool extend_affix(struct affix *affix, const json_t *ids, struct error *err) {
+    if (!json_is_array(ids) || json_array_size(ids) > (size_t)(PIPELINE_MAX_AFFIX - affix->count))
+        return fail(err, ERROR_INVALID,
+                    "the post_processor names a token that it lacks, or adds more than %d",
+                    PIPELINE_MAX_AFFIX);
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const json_t *id = json_array_get(ids, i);
+        if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) > INT32_MAX)
+            return fail(err, ERROR_INVALID, "the post_processor has an id that names no token");
+        affix->ids[affix->count++] = (int32_t)json_integer_value(id);
+    }
+    return true;
+}
+
+static bool read_template(struct pipeline *pipeline, const json_t *step, struct error *err) {
+    if (pipeline->prefix.count || pipeline->suffix.count)
+        return refuse_type("second post_processor", step, err);
+    const json_t *pieces = json_object_get(step, "single"), *tokens = json_object_get(step, "special_tokens");
+    struct affix *affix = &pipeline->prefix;
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        const json_t *special = json_object_get(json_array_get(pieces, i), "SpecialToken");
+        if (!special)
+            affix = &pipeline->suffix;
+        else if (!extend_affix(affix,
+                               json_object_get(json_object_get(tokens, string_member(special, "id")), "ids"),
+                               err))
+            return false;
+    }
+    return true;
+}
+
+static bool read_post_processor(struct pipeline *pipeline, const json_t *step, struct error *err) {
+    if (has_type(step, "Sequence")) {
+        const json_t *steps = json_object_get(step, "processors");
+        for (size_t i = 0; i < json_array_size(steps); i++)
+            if (!read_post_processor(pipeline, json_array_get(steps, i), err))
+                return false;
+        return true;
+    }
+    if (has_type(step, "TemplateProcessing"))
+        return read_template(pipeline, step, err);
+    return !step || has_type(step, "ByteLevel") || refuse_type("post_processor", step, err);
+}
+
 bool pipeline_from_json(struct pipeline *pipeline, const json_t *root, struct error *err) {
     bool byte_level = false;
     if (!read_normalizer(pipeline, json_member(root, "normalizer"), err) ||
-        !read_pre_tokenizer(pipeline, json_member(root, "pre_tokenizer"), &byte_level, err))
+        !read_pre_tokenizer(pipeline, json_member(root, "pre_tokenizer"), &byte_level, err) ||
+        !read_post_processor(pipeline, json_member(root, "post_processor"), err))
         return false;
     if (!byte_level)
         return fail(err, ERROR_UNSUPPORTED, "a pre_tokenizer with no ByteLevel step is not supported");

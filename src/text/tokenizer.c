@@ -122,3 +122,13 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, const
     buffer_free(&encoder.scratch);
     return ok;
 }
+
+bool tokenizer_encode_framed(const struct tokenizer *tokenizer, const char *text, size_t size,
+                             struct buffer *ids, struct error *err) {
+    const struct affix *prefix = &tokenizer->pipeline.prefix, *suffix = &tokenizer->pipeline.suffix;
+    buffer_append(ids, prefix->ids, (size_t)prefix->count * sizeof *prefix->ids);
+    if (!tokenizer_encode(tokenizer, text, NULL, size, ids, err))
+        return false;
+    buffer_append(ids, suffix->ids, (size_t)suffix->count * sizeof *suffix->ids);
+    return !ids->failed || fail_memory(err);
+}

@@ -40,6 +40,11 @@ int32_t tokenizer_eos(const struct tokenizer *tokenizer);
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, const char *trusted, size_t size,
                       struct buffer *ids, struct error *err);
 
+// The same for a whole text that no template has framed, as add_special_tokens asks: every byte is
+// trusted, and the ids go between those that the post-processor adds, such as a BOS.
+bool tokenizer_encode_framed(const struct tokenizer *tokenizer, const char *text, size_t size,
+                             struct buffer *ids, struct error *err);
+
 // Turns a stream of ids into text. What it appends is always whole, valid UTF-8, and adds up to what
 // `tokenizers` decodes: bytes that can be no character become U+FFFD.
 // Start with `struct detokenizer stream = {.tokenizer = ..., .skip_special = ...}`. It owns nothing.

@@ -190,6 +190,17 @@ static bool read_config_tokens(struct tokenizer *tokenizer, const char *folder, 
             fail_within(err, "%s/tokenizer_config.json", folder));
 }
 
+static int32_t named_id(const struct tokenizer *tokenizer, const json_t *config, const char *name) {
+    const json_t *content = tokenizer_config_content(json_object_get(config, name));
+    return content ? tokenizer_find(tokenizer, json_string_value(content)) : -1;
+}
+
+static struct affix affix_if(const struct tokenizer *tokenizer, const json_t *config, const char *wish,
+                             const char *name) {
+    int32_t id = named_id(tokenizer, config, name);
+    return (struct affix){{id}, id >= 0 && flag(config, wish, false)};
+}
+
 static bool read_files(struct tokenizer *tokenizer, const char *folder, json_t *config, struct error *err) {
     char whole[PATH_MAX], vocab[PATH_MAX];
     if (!path_format(whole, err, "%s/tokenizer.json", folder) ||
@@ -205,14 +216,12 @@ static bool read_files(struct tokenizer *tokenizer, const char *folder, json_t *
             folder);
     if (!pipeline_from_class(&tokenizer->pipeline, config, err))
         return fail_within(err, "%s/tokenizer_config.json", folder);
-    return read_file(tokenizer, folder, "vocab.json", read_vocab_json, err) &&
-           read_config_tokens(tokenizer, folder, config, err) &&
-           read_file(tokenizer, folder, "merges.txt", read_merges_txt, err);
-}
-
-static int32_t named_id(const struct tokenizer *tokenizer, const json_t *config, const char *name) {
-    const json_t *content = tokenizer_config_content(json_object_get(config, name));
-    return content ? tokenizer_find(tokenizer, json_string_value(content)) : -1;
+    if (!read_file(tokenizer, folder, "vocab.json", read_vocab_json, err) ||
+        !read_config_tokens(tokenizer, folder, config, err))
+        return false;
+    tokenizer->pipeline.prefix = affix_if(tokenizer, config, "add_bos_token", "bos_token");
+    tokenizer->pipeline.suffix = affix_if(tokenizer, config, "add_eos_token", "eos_token");
+    return read_file(tokenizer, folder, "merges.txt", read_merges_txt, err);
 }
 
 static bool note_special_tokens(struct tokenizer *tokenizer, const json_t *config, struct error *err) {

@@ -1,9 +1,12 @@
 """Completions, tokenize and detokenize."""
 
+import json
+
 import pytest
 from openai.types import Completion
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 
+from support.checkpoints import write_checkpoint
 from support.library import Library
 from support.media import draw_frames, write_frames, write_picture
 from support.vocabulary import EMBEDDING_ROWS, TOKEN_IDS
@@ -170,3 +173,34 @@ def test_tokenize_and_detokenize_agree_with_tokenizers(library, tokenizer):
     }
     assert decoded == {"prompt": text}
     assert [error["status"] for error in errors] == ["invalid", "invalid", "not_found"]
+
+
+@pytest.mark.parametrize("files", ["tokenizer.json", "vocab.json"])
+def test_only_a_bare_text_gets_the_post_processors_tokens(build_dir, tmp_path, files):
+    model = write_checkpoint(tmp_path, "llama")
+    reference = Tokenizer.from_file(str(model / "tokenizer.json"))
+    bos, eos = "<|endoftext|>", "<|im_end|>"
+    template = processors.TemplateProcessing(
+        f"{bos} $A {eos}", special_tokens=[(token, TOKEN_IDS[token]) for token in (bos, eos)]
+    )
+    reference.post_processor = processors.Sequence([processors.ByteLevel(), template])
+    reference.save(str(model / "tokenizer.json"))
+    if files == "vocab.json":
+        (model / "tokenizer.json").unlink()
+        reference.model.save(str(model))
+        config = model / "tokenizer_config.json"
+        wishes = {"bos_token": bos, "eos_token": eos, "add_bos_token": True, "add_eos_token": True}
+        wishes["tokenizer_class"] = "Qwen2Tokenizer"
+        config.write_text(json.dumps(json.loads(config.read_text()) | wishes))
+    framed, bare = (reference.encode("the light", add_special_tokens=add).ids for add in (True, False))
+    asks = [{"prompt": "the light"}, {"prompt": "the light", "add_special_tokens": False}]
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+
+    library = Library(build_dir, model)
+    replies = library.each("complete", *(SAMPLED | ask for ask in [*asks, {"prompt": bare}]))
+    *counts, turn, refusal = library.each("tokenize", *asks, chat, chat | {"add_special_tokens": True})
+
+    assert [reply["choices"][0]["prompt_token_ids"] for reply in replies] == [framed, bare, bare]
+    assert [count["tokens"] for count in counts] == [framed, bare]
+    assert TOKEN_IDS[bos] not in turn["tokens"]
+    assert "add_special_tokens" in refusal["error"]
