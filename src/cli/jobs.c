@@ -112,8 +112,10 @@ static json_t *open_envelope(struct job *job, json_t *envelope) {
     if (json_unpack_ex(envelope, &why, JSON_STRICT, "{so s?s s?s}", "body", &body, "method", &method, "url",
                        &url) != 0)
         return refuse(job, "a batch envelope holds custom_id, method, url and body: %s", why.text);
-    if (strcmp(method, "POST") != 0 || strcmp(url, "/v1/chat/completions") != 0)
-        return refuse(job, "a batch envelope must POST to /v1/chat/completions, not %s %s", method, url);
+    job->is_completion = strcmp(url, "/v1/completions") == 0;
+    if (strcmp(method, "POST") != 0 || !(job->is_completion || strcmp(url, "/v1/chat/completions") == 0))
+        return refuse(job, "a batch envelope must POST to /v1/chat/completions or /v1/completions, not %s %s",
+                      method, url);
     return body;
 }
 

@@ -61,6 +61,24 @@ def test_files_as_people_save_them_give_the_same_replies(qvl, model, tmp_path):
     assert results == [results[0]] * len(forms)
 
 
+def test_an_envelope_may_hold_a_completion(qvl, model, tmp_path):
+    chat = ask(return_token_ids=True)
+    [expected] = qvl.batch(model, [chat])
+    body = {"prompt": expected["prompt_token_ids"], "max_tokens": 3, "seed": 1, "return_token_ids": True}
+    lines = as_lines([{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}, chat])
+    for summary in ("2 answered,", "2 kept from before"):
+        assert (
+            summary in qvl("batch", "-m", model, "-", "-o", tmp_path / "out", "--resume", stdin=lines).stderr
+        )
+    first, second = parse_lines((tmp_path / "out").read_text())
+    assert (first["custom_id"], first["object"], second["object"]) == (
+        "a",
+        "text_completion",
+        "chat.completion",
+    )
+    assert first["choices"][0]["token_ids"] == expected["choices"][0]["token_ids"]
+
+
 def test_a_line_longer_than_one_read_is_whole(qvl, model):
     requests = [ask(), ask(metadata={"padding": "é\\" * 200_000}), ask()]
     first, *rest = answers(qvl("batch", "-m", model, "-", stdin=json.dumps(requests)).stdout)
