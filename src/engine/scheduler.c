@@ -26,17 +26,30 @@ void scheduler_add(struct scheduler *scheduler, struct sequence *sequence) {
     sequence->is_queued = true;
 }
 
-void scheduler_fork(struct scheduler *scheduler, struct sequence *source, struct sequence *sequence) {
-    for (int64_t i = 0; i < source->page_count; i++) {
-        sequence->pages[i] = source->pages[i];
-        kv_pool_hold(scheduler->pages, source->pages[i]);
+static struct sequence *last_stream_from(struct sequence *sequence) {
+    struct sequence *last = sequence;
+    for (; sequence && sequence->page_count > 0; sequence = TAILQ_NEXT(sequence, link))
+        if (sequence->computed >= sequence->request->spec.prompt->row_count)
+            last = sequence;
+    return last;
+}
+
+void scheduler_fork(struct scheduler *scheduler, struct request *request) {
+    struct sequence *source = &request->sequences[0], *before = last_stream_from(source);
+    for (int choice = 1; choice < request->spec.choices; choice++) {
+        struct sequence *sequence = &request->sequences[choice];
+        for (int64_t i = 0; i < source->page_count; i++) {
+            sequence->pages[i] = source->pages[i];
+            kv_pool_hold(scheduler->pages, source->pages[i]);
+        }
+        sequence->page_count = source->page_count;
+        sequence->computed = source->computed;
+        sequence->keyed_pages = source->keyed_pages;
+        sequence->key = source->key;
+        TAILQ_INSERT_AFTER(&scheduler->queue, before, sequence, link);
+        sequence->is_queued = true;
+        before = sequence;
     }
-    sequence->page_count = source->page_count;
-    sequence->computed = source->computed;
-    sequence->keyed_pages = source->keyed_pages;
-    sequence->key = source->key;
-    TAILQ_INSERT_AFTER(&scheduler->queue, source, sequence, link);
-    sequence->is_queued = true;
 }
 
 // Lets go of the encodings that no row from `row` on needs.

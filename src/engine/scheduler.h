@@ -1,8 +1,9 @@
 // Decides which rows run in each step, and holds their pages and image encodings.
 //
-// Sequences queue in order of arrival. Those that hold pages are always the front of the queue: one
-// starts only when all before it have, and when pages run out, the last to hold any gives them up
-// and is computed again later. So the first always finishes.
+// Requests queue in order of arrival, and the first max_num_seqs sequences have a turn in each step.
+// Those that hold pages are always the front of the queue: one starts only when all before it have,
+// and when pages run out, the last to hold any gives them up and is computed again later. So the
+// first always finishes.
 #pragma once
 
 #include "engine/kv_pool.h"
@@ -33,8 +34,9 @@ bool scheduler_init(struct scheduler *scheduler, const struct model *model, cons
 void scheduler_free(struct scheduler *scheduler);
 
 void scheduler_add(struct scheduler *scheduler, struct sequence *sequence);
-// Queues `sequence` behind `source`, on the same pages. Both must still be the bare prompt.
-void scheduler_fork(struct scheduler *scheduler, struct sequence *source, struct sequence *sequence);
+// Queues the other choices on the pages of the first, which has just computed the prompt. They go
+// behind the streams that are running, which would otherwise lose their turns in mid-reply.
+void scheduler_fork(struct scheduler *scheduler, struct request *request);
 // Releases all that the sequence holds. One that is not queued is ignored.
 void scheduler_remove(struct scheduler *scheduler, struct sequence *sequence);
 

@@ -91,8 +91,7 @@ static void use_logits(struct stepper *stepper, struct sequence *sequence, int64
     } else if (next > spec->prompt->row_count) {
         sample(stepper, sequence, logits);
     } else {
-        for (int choice = spec->choices - 1; choice > 0; choice--)
-            scheduler_fork(&stepper->scheduler, sequence, &request->sequences[choice]);
+        scheduler_fork(&stepper->scheduler, request);
         for (int choice = 0; choice < spec->choices; choice++)
             sample(stepper, &request->sequences[choice], logits);
     }

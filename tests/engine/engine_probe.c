@@ -2,7 +2,7 @@
 //
 // Runs random requests, which share prefixes and pictures, through a stepper with random and tight
 // limits, cancelling some. Each must give the same bits as it does alone, and every page and
-// encoding must come back.
+// encoding must come back. A running stream must keep its turn.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +17,7 @@ enum {
     MAX_ROWS = 130,
     MAX_TOKENS = 40,
     MAX_CHOICES = 3,
+    MAX_SEQUENCES = 12,
     MAX_STEPS = 20000
 };
 
@@ -86,7 +87,7 @@ static void make_trial(struct trial *trial, struct prompt_media *picture, const 
 }
 
 static void submit(struct stepper *stepper, struct trial *trial, struct outcome *outcome) {
-    trial->spec.listener.user = outcome;
+    trial->spec.listener.user = memset(outcome, 0, sizeof *outcome);
     trial->request =
         request_create(&trial->spec, &stepper->scheduler.model->config, MAX_ROWS + MAX_TOKENS, &err);
     require(trial->request != NULL, "the request is accepted");
@@ -110,13 +111,37 @@ static void run_alone(struct stepper *stepper, struct trial *trials) {
     }
 }
 
+static int place_in_queue(const struct scheduler *scheduler, const struct sequence *sequence) {
+    int place = 0;
+    for (const struct sequence *at = TAILQ_FIRST(&scheduler->queue); at != sequence;
+         at = TAILQ_NEXT(at, link))
+        place++;
+    return place;
+}
+
+static void run_checked_step(struct stepper *stepper) {
+    const struct scheduler *scheduler = &stepper->scheduler;
+    const struct sequence *placed[MAX_SEQUENCES], *at = TAILQ_FIRST(&scheduler->queue);
+    int count = 0, slots = scheduler->plan->max_num_seqs;
+    for (; at && count < slots; at = TAILQ_NEXT(at, link))
+        placed[count++] = at;
+    stepper_run(stepper);
+    for (int i = 0; i < count; i++)
+        require(placed[i]->computed < placed[i]->request->spec.prompt->row_count ||
+                    place_in_queue(scheduler, placed[i]) < slots,
+                "a stream that keeps its pages keeps its turn");
+    for (at = TAILQ_FIRST(&scheduler->queue); at && TAILQ_NEXT(at, link); at = TAILQ_NEXT(at, link))
+        require(at->page_count > 0 || TAILQ_NEXT(at, link)->page_count == 0,
+                "those that hold pages are the front of the queue");
+}
+
 static void run_together(struct stepper *stepper, struct trial *trials) {
     int submitted = 0, ended = 0, compared = 0, preempted = 0;
     for (int step = 0; ended < REQUESTS; step++) {
         require(step < MAX_STEPS, "every request ends");
         for (; submitted < REQUESTS && below(2); submitted++)
             submit(stepper, &trials[submitted], &trials[submitted].together);
-        stepper_run(stepper);
+        run_checked_step(stepper);
         for (int i = 0; i < submitted; i++) {
             struct request *request = trials[i].request;
             if (!request)
@@ -178,8 +203,10 @@ int main(int argc, char **argv) {
     run(model, (struct engine_options){.no_prefix_caching = true}, 32, trials, run_alone);
     const int budgets[] = {1, 3, 7, 32, 200};
     struct engine_options tight = {.max_num_batched_tokens = budgets[random_state % COUNT_OF(budgets)]};
-    tight.max_num_seqs = 1 + below(12);
+    tight.max_num_seqs = 1 + below(MAX_SEQUENCES);
     run(model, tight, (int)ceil_div(MAX_ROWS + MAX_TOKENS, PAGE_TOKENS) + below(6), trials, run_together);
+    // With pages to spare, it is turns that run short.
+    run(model, (struct engine_options){.max_num_seqs = 3}, 64, trials, run_together);
     model_destroy(model);
     backend_destroy(backend);
     return 0;
