@@ -276,19 +276,19 @@ static void mix_block(struct tower_job *job, int64_t rows) {
         merge_block(job, &model->tower.merger, 0, rows);
 }
 
-// Operations for one row. The embedding and the mergers are a few percent, and are left out.
+// Operations for one row. The mergers are a few percent, and are left out.
 static double row_cost(const struct tower_config *config, enum stage stage, int layer, int64_t slice_rows) {
     double hidden = config->hidden,
            inner = (config->activation == TOWER_SWIGLU ? 3.0 : 2.0) * config->mlp_hidden;
     double keys = (double)(config->is_windowed[layer] ? MIN(window_rows(config), slice_rows) : slice_rows);
     return stage == STAGE_EMBED
-               ? 0
+               ? 2 * hidden * (double)patch_values(config)
                : 2 * hidden * (stage == STAGE_STORE ? 3 * hidden : hidden + inner + 2 * keys);
 }
 
 double tower_cost(const struct tower_config *config, struct token_grid grid) {
     int64_t slice_rows = token_rows(config) * grid.height * grid.width;
-    double cost = 0;
+    double cost = row_cost(config, STAGE_EMBED, 0, slice_rows);
     for (int layer = 0; layer < config->layers; layer++)
         cost +=
             row_cost(config, STAGE_STORE, layer, slice_rows) + row_cost(config, STAGE_MIX, layer, slice_rows);

@@ -180,6 +180,24 @@ static void run(const struct model *model, struct engine_options options, int pa
     require(TAILQ_EMPTY(&stepper.scheduler.images.encodings), "every encoding returns");
 }
 
+// The scheduler slices an encoding by these costs, so free blocks would all run in one step.
+static void check_tower_costs(const struct model *model, const struct pixels *pixels) {
+    struct token_grid grid = token_grid_of(&model->config.tower, pixels);
+    float *features =
+        backend_alloc_floats(model->backend, token_grid_count(grid) * tower_feature_width(&model->config));
+    struct tower_job *job = features ? tower_job_create(model, grid, features, &err) : NULL;
+    require(job != NULL, "the tower's job");
+    double total = 0;
+    while (!tower_job_is_done(job)) {
+        double cost = tower_job_step(job, pixels, NULL);
+        require(cost > 0, "every block of the tower has a cost");
+        total += cost;
+    }
+    require(total == tower_cost(&model->config.tower, grid), "the blocks' costs add up to the tower's");
+    tower_job_destroy(job);
+    model->backend->ops->free(model->backend, features);
+}
+
 int main(int argc, char **argv) {
     static struct model_config config;
     static struct trial trials[REQUESTS];
@@ -197,6 +215,7 @@ int main(int argc, char **argv) {
             rgb[i][j] = (uint8_t)below(256);
         pictures[i] = (struct prompt_media){{1, 3 * side, 5 * side, rgb[i]}, {{(uint8_t)(i + 1)}}};
     }
+    check_tower_costs(model, &pictures[0].pixels);
     for (int i = 0; i < REQUESTS; i++)
         make_trial(&trials[i], &pictures[below(PICTURES)], &config.tower);
 
