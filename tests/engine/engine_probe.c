@@ -2,7 +2,8 @@
 //
 // Runs random requests, which share prefixes and pictures, through a stepper with random and tight
 // limits, cancelling some. Each must give the same bits as it does alone, and every page and
-// encoding must come back. A running stream must keep its turn.
+// encoding must come back. A running stream must keep its turn. Device memory starts out as NaN, and
+// a batch's buffers are made so again before each step.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,6 +37,11 @@ struct trial {
 
 static uint64_t random_state;
 static struct error err;
+static const struct ops *plain_ops;
+static struct {
+    int64_t bytes;
+    void *memory;
+} decoder_buffers; // known by their size
 
 static int below(int limit) {
     random_state = random_state * 6364136223846793005 + 1442695040888963407;
@@ -47,6 +53,17 @@ static void require(bool holds, const char *what) {
         return;
     fprintf(stderr, "failed: %s %s\n", what, err.message);
     _Exit(1);
+}
+
+static void *poison(void *memory, int64_t bytes) {
+    return memory ? memset(memory, 0xFF, bytes) : NULL;
+}
+
+static void *alloc_poisoned(struct backend *backend, int64_t bytes) {
+    void *memory = poison(plain_ops->alloc(backend, bytes), bytes);
+    if (bytes == decoder_buffers.bytes && !decoder_buffers.memory)
+        decoder_buffers.memory = memory;
+    return memory;
 }
 
 static void record_prompt(void *user, int64_t row, const struct token_score *score) {
@@ -125,6 +142,9 @@ static void run_checked_step(struct stepper *stepper) {
     int count = 0, slots = scheduler->plan->max_num_seqs;
     for (; at && count < slots; at = TAILQ_NEXT(at, link))
         placed[count++] = at;
+    require(poison(decoder_buffers.memory, decoder_buffers.bytes), "the decoder's buffers are found");
+    poison(stepper->rows, scheduler->plan->max_num_batched_tokens * (int64_t)sizeof *stepper->rows);
+    poison(stepper->spans, slots * (int64_t)sizeof *stepper->spans);
     stepper_run(stepper);
     for (int i = 0; i < count; i++)
         require(placed[i]->computed < placed[i]->request->spec.prompt->row_count ||
@@ -172,8 +192,9 @@ static void run(const struct model *model, struct engine_options options, int pa
     struct stepper stepper;
     require(engine_make_plan(&model->config, &options, &plan, &err), "the plan");
     plan.image_cache_bytes = MIN(plan.image_cache_bytes, 2 << 20); // room for two of the pictures
+    decoder_buffers.bytes = decoder_state_bytes(&model->config.decoder, plan.max_num_batched_tokens);
+    decoder_buffers.memory = NULL;
     require(stepper_init(&stepper, model, &plan, &options, &err), "the stepper");
-    memset(kv_pool_memory(stepper.scheduler.pages).base, 0xFF, plan.kv_bytes);
     body(&stepper, trials);
     require(kv_pool_available(stepper.scheduler.pages) == pages, "every page returns");
     stepper_free(&stepper);
@@ -205,7 +226,10 @@ int main(int argc, char **argv) {
     static uint8_t rgb[PICTURES][160 * 160 * 3];
     require(argc == 3 && config_load(argv[1], &config, &err), "the config loads");
     random_state = strtoull(argv[2], NULL, 10);
-    struct backend *backend = cpu_create(plan_find_ops(&(struct engine_options){0}, &err), 1, &err);
+    plain_ops = plan_find_ops(&(struct engine_options){0}, &err);
+    struct ops ops = *plain_ops;
+    ops.alloc = alloc_poisoned;
+    struct backend *backend = cpu_create(&ops, 1, &err);
     struct model *model = backend ? model_load(argv[1], &config, backend, NULL, &err) : NULL;
     require(model != NULL, "the model loads");
 
