@@ -21,7 +21,6 @@ static const char PACKAGE[] = "Poppler (poppler-utils)";
 static bool may_lose_content(const char *line) {
     // Slips of sloppy writers, after which Poppler draws all that a viewer does.
     static const char *const HARMLESS[] = {
-        "xref", // the table is rebuilt
         "incorrect stream length",
         "Unknown operator 'endstream'",
         "No current point in closepath",
@@ -35,7 +34,7 @@ static bool may_lose_content(const char *line) {
         "Page duration object",
     };
     for (size_t i = 0; i < COUNT_OF(HARMLESS); i++)
-        if (strcasestr(line, HARMLESS[i]))
+        if (strstr(line, HARMLESS[i]))
             return false;
     return strstr(line, "Error") || strstr(line, "Unimplemented") || strstr(line, "Bogus memory");
 }
@@ -58,7 +57,8 @@ static bool finish(struct process *process, bool ok, struct error *err) {
                 (int)strcspn(process->log, "\n"), *process->log ? process->log : "it gives no cause");
 }
 
-// What Poppler says on merely opening the file is about metadata, such as the title, and not the page.
+// What Poppler says on merely opening the file is not about the page: it is about metadata, or a
+// cross-reference table that it has rebuilt.
 static bool check_drawing(struct process *drawing, const struct source *source, struct error *err) {
     if (!*drawing->log)
         return true;
@@ -89,12 +89,14 @@ static bool read_info(struct buffer *info, const struct source *source, int firs
            finish(&process, process_read_all(&process, MAX_INFO_BYTES, info, err), err);
 }
 
-// What follows the last "Pages:", or NULL. The title and the other free text come before it.
+// What follows the last "Pages:", or NULL. The title and the other free text come before it, and may
+// hold any byte.
 static char *after_pages_label(const struct buffer *info) {
-    char *value = NULL;
-    for (char *match = info->data; match && (match = strstr(match, "Pages:"));)
-        value = match += strlen("Pages:");
-    return value;
+    static const char LABEL[] = "Pages:";
+    for (size_t end = info->size; end >= strlen(LABEL); end--)
+        if (memcmp(info->data + end - strlen(LABEL), LABEL, strlen(LABEL)) == 0)
+            return info->data + end;
+    return NULL;
 }
 
 // Poppler would rebuild what is left of a truncated file.

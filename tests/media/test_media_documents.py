@@ -61,6 +61,7 @@ def test_a_sloppy_pdf_that_viewers_show_in_full_is_read(media):
     box = b"/MediaBox[0 0 144 72]"
     sloppy = [
         pdf(RED, title=b"a :) b"),
+        pdf(RED, title=b"Scan\\000"),
         pdf(RED).replace(b"/Catalog", b"/Catalog/MarkInfo<</Marked 1>>/AcroForm<<>>/OCProperties<<>>"),
         pdf(RED, page=box + b"/Trans 3/Annots[<</Subtype/Link/A<</S/GoToR/F 3>>>>]"),
         pdf(RED).replace(b"/Length %d" % len(RED), b"/Length 05"),
@@ -74,6 +75,13 @@ def test_a_sloppy_pdf_that_viewers_show_in_full_is_read(media):
 @pytest.mark.parametrize("lost", [b"/Absent Do", b"BT /Absent 9 Tf (text) Tj ET", b"Q " + BLUE])
 def test_harmless_complaints_hide_no_loss(media, lost):
     for result in media.decode_all([pdf(lost, title=b"a :) b"), pdf(b"0.0-1 w h " * 300 + lost)]):
+        assert "cannot be drawn in full" in result.error
+
+
+def test_a_hole_where_a_page_was_is_no_blank_page(media):
+    whole = pdf(RED)
+    start, end = whole.index(b"5 0 obj"), whole.index(b"xref")
+    for result in media.decode_all(whole[:start] + hole + whole[end:] for hole in (bytes(end - start), b"")):
         assert "cannot be drawn in full" in result.error
 
 
