@@ -9,6 +9,18 @@
 #include <string.h>
 #include <unistd.h>
 
+static const char NOT_TEXT[] =
+    "this is not UTF-8 text; save the requests as UTF-8, or use --prompt for pictures";
+
+// A picture or a UTF-16 file would otherwise fail as hundreds of lines. Requests with a hole in them
+// do fail line by line.
+static bool is_binary(int fd) {
+    char head[4096];
+    ssize_t size = pread(fd, head, sizeof head, 0);
+    return size > 0 && memchr(head, '\0', (size_t)size) &&
+           !memmem(head, (size_t)size, "\"messages\"", strlen("\"messages\""));
+}
+
 static bool open_requests(struct jobs *jobs, const char *path) {
     bool is_stdin = strcmp(path, "-") == 0;
     jobs->records.name = is_stdin ? "standard input" : path;
@@ -17,6 +29,8 @@ static bool open_requests(struct jobs *jobs, const char *path) {
         return console_fail_errno("%s", jobs->records.name);
     if (S_ISDIR(jobs->file_info.st_mode))
         return console_fail("%s is a folder, not a file of requests", path);
+    if (is_binary(jobs->records.fd))
+        return console_fail("%s: %s", jobs->records.name, NOT_TEXT);
     // A pipe has no folder of its own, whatever its name.
     if (is_stdin || !S_ISREG(jobs->file_info.st_mode) || strcmp(path, "/dev/stdin") == 0)
         return true;
@@ -129,8 +143,7 @@ static json_t *parse_record(struct job *job, const struct record *record) {
         return value;
     job->line += why.line > 1 ? why.line - 1 : 0;
     if (json_error_code(&why) == json_error_invalid_utf8 || memchr(record->text, '\0', record->size))
-        return refuse(job,
-                      "this is not UTF-8 text; save the requests as UTF-8, or use --prompt for pictures");
+        return refuse(job, "%s", NOT_TEXT);
     return refuse(job, "not valid JSON at column %d: %s", why.column, why.text);
 }
 

@@ -7,6 +7,7 @@ from subprocess import PIPE
 import pytest
 from cli_support import PATIENCE_S, answers, as_lines, ask, parse_lines, read_until, running
 
+from support.adapters import write_adapter
 from support.media import draw_frames, write_clip, write_picture
 
 
@@ -79,6 +80,13 @@ def test_an_envelope_may_hold_a_completion(qvl, model, tmp_path):
     assert first["choices"][0]["token_ids"] == expected["choices"][0]["token_ids"]
 
 
+def test_one_flag_takes_several_adapters_and_leaves_the_file(qvl, model, tmp_path):
+    modules = [f"{name}={write_adapter(tmp_path / name, model, seed=seed)}" for seed, name in enumerate("ab")]
+    lines = as_lines([ask(model=name) for name in "ba"])
+    done = qvl("batch", "-m", model, "--lora-modules", *modules, "/dev/stdin", stdin=lines)
+    assert [reply["model"] for reply in parse_lines(done.stdout)] == ["b", "a"]
+
+
 def test_a_line_longer_than_one_read_is_whole(qvl, model):
     requests = [ask(), ask(metadata={"padding": "é\\" * 200_000}), ask()]
     first, *rest = answers(qvl("batch", "-m", model, "-", stdin=json.dumps(requests)).stdout)
@@ -116,6 +124,14 @@ def test_a_bad_line_fails_in_its_place_and_names_its_cause(qvl, model, tmp_path)
             assert reply["choices"]
     assert replies[6]["custom_id"] == "cut"
     assert "2 answered, 10 failed" in done.stderr
+
+
+def test_a_file_that_is_not_text_gets_one_message(qvl, tmp_path):
+    (tmp_path / "wide.jsonl").write_text(as_lines([ask()] * 3), encoding="utf-16")
+    for path in (tmp_path / "wide.jsonl", write_picture(tmp_path / "a.png", 64, 64)):
+        done = qvl("batch", "-m", tmp_path / "never loaded", path, status=1)
+        assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+        assert f"{path.name}: this is not UTF-8 text" in done.stderr
 
 
 def test_input_that_is_empty_or_cut_short_is_an_error(qvl, model):
