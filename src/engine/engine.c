@@ -39,8 +39,8 @@ static void publish_stats(struct engine *engine) {
     for (struct request *request = TAILQ_FIRST(&engine->requests); request;
          request = TAILQ_NEXT(request, link)) {
         bool has_pages = false;
-        for (int choice = 0; choice < request->spec.choices; choice++)
-            has_pages |= request->sequences[choice].page_count > 0;
+        for (int choice = 0; request->has_started && !has_pages && choice < request->spec.choices; choice++)
+            has_pages = request->sequences[choice].page_count > 0;
         stats->running += has_pages;
         stats->waiting += !has_pages && !request_has_ended(request);
     }

@@ -112,21 +112,20 @@ static bool writes_to_shared_page(const struct scheduler *scheduler, const struc
     return index < sequence->page_count && kv_pool_is_shared(scheduler->pages, sequence->pages[index]);
 }
 
-static struct sequence *last_holder_after(struct sequence *sequence) {
-    struct sequence *last = NULL;
-    for (struct sequence *next = TAILQ_NEXT(sequence, link); next && next->page_count > 0;
-         next = TAILQ_NEXT(next, link))
-        last = next;
-    return last;
+static struct sequence *last_holder_from(struct sequence *sequence) {
+    while (TAILQ_NEXT(sequence, link) && TAILQ_NEXT(sequence, link)->page_count > 0)
+        sequence = TAILQ_NEXT(sequence, link);
+    return sequence;
 }
 
 // Gives the sequence pages of its own for all its rows, taking them from later ones if it must.
 static bool reserve_pages(struct scheduler *scheduler, struct sequence *sequence) {
     int64_t wanted = ceil_div(sequence->length, PAGE_TOKENS);
+    struct sequence *victim = NULL; // found once: choices share pages, so thousands may free only one
     while (wanted - sequence->page_count + writes_to_shared_page(scheduler, sequence) >
            kv_pool_available(scheduler->pages)) {
-        struct sequence *victim = last_holder_after(sequence);
-        if (!victim)
+        victim = victim ? TAILQ_PREV(victim, sequence_queue, link) : last_holder_from(sequence);
+        if (victim == sequence)
             return false;
         preempt(scheduler, victim);
         scheduler->preemptions++;
