@@ -19,9 +19,10 @@ static void discard(struct image_cache *cache, struct encoding *encoding) {
     free(encoding);
 }
 
-static void trim(struct image_cache *cache, int64_t limit) {
+// Discards the oldest idle encodings before `kept`, which may be NULL.
+static void trim(struct image_cache *cache, int64_t limit, const struct encoding *kept) {
     for (struct encoding *encoding = TAILQ_FIRST(&cache->encodings), *next;
-         encoding && cache->idle_bytes > limit; encoding = next) {
+         encoding != kept && cache->idle_bytes > limit; encoding = next) {
         next = TAILQ_NEXT(encoding, link);
         if (encoding->holders == 0) {
             cache->idle_bytes -= encoding->bytes;
@@ -31,7 +32,7 @@ static void trim(struct image_cache *cache, int64_t limit) {
 }
 
 void image_cache_free(struct image_cache *cache) {
-    trim(cache, 0);
+    trim(cache, 0, NULL);
 }
 
 // Adapters that leave the tower alone share the base model's encodings.
@@ -77,14 +78,16 @@ struct encoding *image_cache_hold(struct image_cache *cache, struct sight sight,
 void image_cache_release(struct image_cache *cache, struct encoding *encoding) {
     if (--encoding->holders > 0)
         return;
-    if (!encoding->is_ready || encoding->bytes > cache->idle_limit) {
+    if (!encoding->is_ready || cache->idle_limit == 0) {
         discard(cache, encoding);
         return;
     }
     TAILQ_REMOVE(&cache->encodings, encoding, link);
     TAILQ_INSERT_TAIL(&cache->encodings, encoding, link);
     cache->idle_bytes += encoding->bytes;
-    trim(cache, cache->idle_limit);
+    // The newest stays whatever its size: the largest pictures are the ones that cost minutes to encode
+    // again.
+    trim(cache, cache->idle_limit, encoding);
 }
 
 bool image_cache_advance(struct image_cache *cache, struct encoding *encoding, struct sight sight,
