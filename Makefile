@@ -33,7 +33,8 @@ all:
 	@$(call compile,$(BUILD))
 
 run: all $(filter $(BUILD)/sample.jpg,$(IMAGE))
-	@$(BUILD)/qvl run -m "$(MODEL)" $(if $(IMAGE),-i "$(IMAGE)") "$(PROMPT)" || { printf '%s\n' >&2 "" \
+	@$(BUILD)/qvl run -m "$(MODEL)" --temperature 0 --max-tokens 256 $(if $(IMAGE),-i "$(IMAGE)") "$(PROMPT)" \
+		|| { printf '%s\n' >&2 "" \
 		"$(MODEL) gave no answer, for the reason above. To try another model:" \
 		"  make run MODEL=/path/to/checkpoint                           a folder on this machine" \
 		"  make run MODEL=HuggingFaceTB/SmolLM2-135M-Instruct IMAGE=    a small text-only model"; exit 1; }
