@@ -39,6 +39,7 @@ def make(path, *options, frames=None):
     frames = numbered_frames() if frames is None else frames
     _, height, width, channels = frames.shape
     layout = ["-pix_fmt", "rgba" if channels == 4 else "rgb24", "-s", f"{width}x{height}"]
+    options = ["-threads", 2, *options]  # else the file would depend on the number of cores
     ffmpeg("-f", "rawvideo", *layout, "-r", 25, "-i", "-", *options, path, input=frames.tobytes())
     return path
 
