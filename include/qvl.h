@@ -88,8 +88,8 @@ QVL_API void qvl_close(qvl_engine *engine);
 
 // JSON: the model and its memory plan.
 QVL_API char *qvl_describe(const qvl_engine *engine, qvl_error *err);
-// The same without fetching or loading weights. Given a request, it adds `prompt`: what the model
-// would see.
+// The same without fetching or loading the model's weights. It checks the options' adapters and adds
+// `adapters`; given a request, it adds `prompt`: what the model would see.
 QVL_API char *qvl_inspect(const qvl_options *options, const char *request, qvl_error *err);
 
 // JSON: the weights' identity and each option that bears on replies. While it stays equal, the same
@@ -155,6 +155,9 @@ typedef enum qvl_event {
 // final, and repeat. A slow reader never holds up the engine: it gets fewer, longer chunks.
 // One thread at a time may read a request.
 QVL_API qvl_event qvl_request_next(qvl_request *request, int timeout_ms, const char **json, qvl_error *err);
+// The event that is ready, without the work of writing it. For REPLY, `*values` is about how many tokens
+// and log-probabilities it holds, so that an event loop can have another thread take a large one.
+QVL_API qvl_event qvl_request_peek(qvl_request *request, int64_t *values);
 
 // For event loops: `wake` is called now, and then whenever the request may have a new event. It runs
 // on the engine's thread, so it must be brief and must not call qvl. It is never called once

@@ -188,19 +188,35 @@ json_t *render_reply(const struct reply *reply) {
     return with_extras(with_usage(frame(reply, choices, false), reply), reply);
 }
 
+int64_t render_count_values(const struct reply *reply) {
+    const struct params *params = &reply->params;
+    int64_t per_prompt_token = 1 + params->job.prompt_logprobs + (params->return_token_ids || params->echo);
+    int64_t prompt_copies = params->kind == REQUEST_CHAT ? 1 : params->job.choices;
+    return reply->completion_tokens * (2 + params->job.logprobs) +
+           reply->inputs.tokens * per_prompt_token * prompt_copies;
+}
+
 static bool has_news(const struct choice *choice) {
     return choice->sent.tokens < choice->tokens.count ||
            (choice->finish_reason && !choice->sent.has_finished);
 }
 
-bool render_next_chunk(struct reply *reply, json_t **chunk) {
-    int turn = 0;
-    while (turn < reply->choice_count &&
-           !has_news(&reply->choices[(reply->next_choice + turn) % reply->choice_count]))
-        turn++;
-    if (turn == reply->choice_count)
-        return false;
-    int index = (reply->next_choice + turn) % reply->choice_count;
+// The choices take turns. -1 when none has news.
+static int find_news(const struct reply *reply) {
+    for (int turn = 0; turn < reply->choice_count; turn++) {
+        int index = (reply->next_choice + turn) % reply->choice_count;
+        if (has_news(&reply->choices[index]))
+            return index;
+    }
+    return -1;
+}
+
+bool render_has_chunk(const struct reply *reply) {
+    return find_news(reply) >= 0;
+}
+
+json_t *render_next_chunk(struct reply *reply) {
+    int index = find_news(reply);
     json_t *choice;
     if (reply->params.kind == REQUEST_CHAT && reply->opened_choices < reply->choice_count) {
         choice = opening_json(reply, reply->opened_choices++);
@@ -208,13 +224,13 @@ bool render_next_chunk(struct reply *reply, json_t **chunk) {
         choice = take_choice(reply, index, &reply->choices[index].sent, true);
         reply->next_choice = index + 1;
     }
-    *chunk = frame(reply, with_item(json_array(), choice), true);
+    json_t *chunk = frame(reply, with_item(json_array(), choice), true);
     if (reply->params.continuous_usage)
-        *chunk = with_usage(*chunk, reply);
+        chunk = with_usage(chunk, reply);
     if (!reply->sent_chunk)
-        *chunk = with_extras(*chunk, reply);
+        chunk = with_extras(chunk, reply);
     reply->sent_chunk = true;
-    return true;
+    return chunk;
 }
 
 json_t *render_usage_chunk(const struct reply *reply) {

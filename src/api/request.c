@@ -271,27 +271,43 @@ int64_t qvl_request_prompt_tokens(const qvl_request *request) {
     return request->reply.inputs.tokens;
 }
 
-// Called with the lock held. Sets `*value` for an event that carries JSON.
-static qvl_event take_event(qvl_request *request, json_t **value) {
-    struct reply *reply = &request->reply;
-    if (request->progress > request->sent_progress && request->open_jobs > 0) {
-        request->sent_progress = request->progress;
-        *value = json_pack("{sf}", "fraction", MIN(request->progress, 1.0));
+// Called with the lock held.
+static qvl_event ready_event(const qvl_request *request) {
+    const struct params *params = &request->reply.params;
+    if (request->progress > request->sent_progress && request->open_jobs > 0)
         return QVL_EVENT_PROGRESS;
-    }
-    if (reply->params.stream && request->failure.kind != ERROR_MEMORY && render_next_chunk(reply, value))
+    if (params->stream && request->failure.kind != ERROR_MEMORY && render_has_chunk(&request->reply))
         return QVL_EVENT_CHUNK;
     if (request->failure.kind != ERROR_NONE)
         return QVL_EVENT_ERROR;
     if (request->open_jobs > 0)
         return QVL_EVENT_NONE;
-    if (reply->params.stream && reply->params.stream_usage && !request->sent_usage) {
+    return params->stream && params->stream_usage && !request->sent_usage ? QVL_EVENT_CHUNK : QVL_EVENT_REPLY;
+}
+
+// Called with the lock held. Sets `*value` for an event that carries JSON.
+static qvl_event take_event(qvl_request *request, json_t **value) {
+    qvl_event event = ready_event(request);
+    if (event == QVL_EVENT_PROGRESS) {
+        request->sent_progress = request->progress;
+        *value = json_pack("{sf}", "fraction", MIN(request->progress, 1.0));
+    } else if (event == QVL_EVENT_CHUNK && render_has_chunk(&request->reply)) {
+        *value = render_next_chunk(&request->reply);
+    } else if (event == QVL_EVENT_CHUNK) {
         request->sent_usage = true;
-        *value = render_usage_chunk(reply);
-        return QVL_EVENT_CHUNK;
+        *value = render_usage_chunk(&request->reply);
+    } else if (event == QVL_EVENT_REPLY) {
+        *value = render_reply(&request->reply);
     }
-    *value = render_reply(reply);
-    return QVL_EVENT_REPLY;
+    return event;
+}
+
+qvl_event qvl_request_peek(qvl_request *request, int64_t *values) {
+    pthread_mutex_lock(&request->lock);
+    qvl_event event = ready_event(request);
+    *values = event == QVL_EVENT_REPLY ? render_count_values(&request->reply) : 0;
+    pthread_mutex_unlock(&request->lock);
+    return event;
 }
 
 static struct timespec deadline_after(int timeout_ms) {

@@ -1,12 +1,15 @@
 #include "server/exchange.h"
 
+#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 
 enum {
     BUFFERED_BODIES = 4, // of the largest size
     // A prompt keeps its pixels, 3 to 6 KB a token. Past this many, media waits undecoded.
     MAX_MEDIA_TOKENS = 1 << 18,
+    MAX_QUICK_REPLY_VALUES = 1024, // a few milliseconds to write
 };
 
 struct exchange *exchange_create(struct server *server, struct MHD_Connection *connection) {
@@ -55,10 +58,15 @@ static void watch_socket(struct exchange *exchange, int operation) {
     epoll_ctl(exchange->server->epoll_fd, operation, fd, &event);
 }
 
-void exchange_sleep(struct exchange *exchange) {
+void exchange_sleep_until(struct exchange *exchange, double alarm) {
     exchange->is_asleep = true;
+    exchange->alarm = alarm;
     watch_socket(exchange, EPOLL_CTL_ADD);
     MHD_suspend_connection(exchange->connection);
+}
+
+void exchange_sleep(struct exchange *exchange) {
+    exchange_sleep_until(exchange, INFINITY);
 }
 
 static void wake_up(struct exchange *exchange) {
@@ -74,14 +82,17 @@ static void note_news(void *user) {
         server_wake(exchange->server);
 }
 
-qvl_event exchange_next_event(struct exchange *exchange, const char **json) {
+qvl_event exchange_next_event(struct exchange *exchange, const char **chunk) {
     atomic_store(&exchange->has_news, false); // first, so that whatever this call misses wakes the loop
-    qvl_event event = qvl_request_next(exchange->request, 0, json, &exchange->error);
+    qvl_event event;
+    do {
+        event = qvl_request_peek(exchange->request, &exchange->reply_values);
+        if (event != QVL_EVENT_NONE && event != QVL_EVENT_REPLY)
+            event = qvl_request_next(exchange->request, 0, chunk, &exchange->error);
+    } while (event == QVL_EVENT_PROGRESS);
     if (event == QVL_EVENT_ERROR)
         refuse_with(&exchange->problem, &exchange->error);
-    else if ((event == QVL_EVENT_NONE || event == QVL_EVENT_PROGRESS) && exchange->problem.status)
-        return QVL_EVENT_ERROR;
-    return event;
+    return event == QVL_EVENT_NONE && exchange->problem.status ? QVL_EVENT_ERROR : event;
 }
 
 // ---- Work
@@ -96,15 +107,43 @@ static void run_route(void *user) {
         exchange->text = exchange->route->call(exchange->server->engine, body, &exchange->error);
 }
 
-void exchange_start_work(struct exchange *exchange) {
+static void hand_to_workers(struct exchange *exchange, enum lane lane, void (*run)(void *user)) {
     exchange->stage = STAGE_WORKING;
-    exchange->task.lane =
-        exchange->route->access == ACCESS_ADMIN ? LANE_ADMIN : body_choose_lane(&exchange->body);
-    exchange->task.run = run_route;
-    exchange->task.user = exchange;
+    exchange->task = (struct task){.lane = lane, .run = run, .user = exchange};
     exchange->server->tasks++;
     workers_add(exchange->server->workers, &exchange->task);
     exchange_sleep(exchange);
+}
+
+void exchange_start_work(struct exchange *exchange) {
+    bool is_admin = exchange->route->access == ACCESS_ADMIN;
+    hand_to_workers(exchange, is_admin ? LANE_ADMIN : body_choose_lane(&exchange->body), run_route);
+}
+
+static void write_reply(void *user) {
+    struct exchange *exchange = user;
+    const char *json;
+    if (qvl_request_next(exchange->request, 0, &json, &exchange->error) != QVL_EVENT_REPLY)
+        return;
+    exchange->text = strdup(json);
+    if (!exchange->text)
+        server_fail(&exchange->error, QVL_ERROR_MEMORY, "out of memory");
+}
+
+static void check_text(struct exchange *exchange) {
+    if (!exchange->text)
+        refuse_with(&exchange->problem, &exchange->error);
+}
+
+// A long prompt's log-probabilities take seconds to write, which on the loop would stall every stream.
+bool exchange_write_reply(struct exchange *exchange) {
+    if (exchange->reply_values > MAX_QUICK_REPLY_VALUES) {
+        hand_to_workers(exchange, LANE_LONG_TEXT, write_reply);
+        return false;
+    }
+    write_reply(exchange);
+    check_text(exchange);
+    return true;
 }
 
 static void set_media_tokens(struct exchange *exchange, int64_t tokens) {
@@ -122,13 +161,12 @@ static void leave_workers(struct exchange *exchange) {
 
 static void collect_work(struct exchange *exchange) {
     leave_workers(exchange);
-    if (exchange->request) {
+    if (exchange->task.run == run_route && exchange->request) {
         if (lane_has_media(exchange->task.lane))
             set_media_tokens(exchange, qvl_request_prompt_tokens(exchange->request));
         qvl_request_watch(exchange->request, note_news, exchange);
     } else {
-        if (!exchange->text)
-            refuse_with(&exchange->problem, &exchange->error);
+        check_text(exchange);
         atomic_store(&exchange->has_news, true);
     }
 }
@@ -149,20 +187,27 @@ static void destroy(struct exchange *exchange) {
     free(exchange);
 }
 
-static void attend(struct exchange *exchange) {
+static void attend(struct exchange *exchange, double now) {
     if (exchange->stage == STAGE_WORKING && atomic_load(&exchange->task.done))
         collect_work(exchange);
     bool must_stop = exchange->server->phase == STOPPING;
     if (must_stop)
         refuse_for_shutdown(&exchange->problem);
-    if (exchange->is_asleep && (must_stop || exchange->has_hung_up || atomic_load(&exchange->has_news)))
+    if (!exchange->is_asleep)
+        return;
+    bool has_news = exchange->stage != STAGE_WORKING && atomic_load(&exchange->has_news);
+    if (must_stop || exchange->has_hung_up || has_news || now >= exchange->alarm)
         wake_up(exchange);
+    else
+        exchange->server->next_alarm = fmin(exchange->server->next_alarm, exchange->alarm);
 }
 
 int64_t exchanges_sweep(struct server *server) {
     int64_t connected = 0;
+    double now = server_clock_seconds();
+    server->next_alarm = INFINITY;
     for (struct exchange **link = &server->exchanges, *exchange; (exchange = *link);) {
-        attend(exchange);
+        attend(exchange, now);
         connected += exchange->connection != NULL;
         if (exchange->connection || exchange->stage == STAGE_WORKING) {
             link = &exchange->next;

@@ -20,6 +20,7 @@ struct exchange {
     enum stage stage;
     bool is_surplus; // its connection came in past the limit
     bool is_asleep, has_hung_up;
+    double alarm;         // when it is woken without news
     atomic_bool has_news; // from the engine
 
     // Unless there is a problem, it is for one of these.
@@ -38,6 +39,7 @@ struct exchange {
     qvl_request *request;
     qvl_error error;
     int64_t media_tokens;
+    int64_t reply_values; // as qvl_request_peek last gave them
 };
 
 struct exchange *exchange_create(struct server *server, struct MHD_Connection *connection);
@@ -49,10 +51,15 @@ const char *exchange_header(const struct exchange *exchange, const char *name);
 void exchange_receive(struct exchange *exchange, const char *data, size_t size);
 // Gives the body to the route, on a worker, and sleeps until that is done.
 void exchange_start_work(struct exchange *exchange);
-// qvl_request_next without waiting; QVL_EVENT_ERROR sets `problem`. After QVL_EVENT_NONE, sleep.
-qvl_event exchange_next_event(struct exchange *exchange, const char **json);
+// The request's next event, without waiting, and past any progress. QVL_EVENT_ERROR sets `problem`.
+// QVL_EVENT_REPLY is left unwritten. After QVL_EVENT_NONE, sleep.
+qvl_event exchange_next_event(struct exchange *exchange, const char **chunk);
+// Writes the reply into `text`, or sets `problem`. False if it has gone to sleep while a worker does so.
+bool exchange_write_reply(struct exchange *exchange);
 // From a callback of libmicrohttpd, which is called again when there is news.
 void exchange_sleep(struct exchange *exchange);
+// The same, and at `alarm` if there is none by then.
+void exchange_sleep_until(struct exchange *exchange, double alarm);
 
 // Wakes those that have news, and frees those that have ended. Returns how many have a connection.
 int64_t exchanges_sweep(struct server *server);

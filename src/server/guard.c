@@ -38,6 +38,12 @@ bool guard_lists_origin(const struct server_options *options, const char *origin
     return origin && is_listed(options->allowed_origins, origin);
 }
 
+// No public DNS has these. Containers reach their machine as host.docker.internal and the like.
+static bool is_reserved_name(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return strcasecmp(dot ? dot + 1 : name, "localhost") == 0 || (dot && strcasecmp(dot, ".internal") == 0);
+}
+
 // Whether a stranger's DNS could not have led here under this Host header.
 static bool is_own_host(const struct server_options *options, const char *host) {
     char name[HOST_BYTES], machine[HOST_BYTES] = "";
@@ -45,23 +51,25 @@ static bool is_own_host(const struct server_options *options, const char *host) 
     snprintf(name, sizeof name, "%.*s", (int)strcspn(host + bracketed, bracketed ? "]" : ":"),
              host + bracketed);
     struct in6_addr address;
-    return inet_pton(bracketed ? AF_INET6 : AF_INET, name, &address) == 1 ||
-           strcasecmp(name, "localhost") == 0 || strcasecmp(name, options->host) == 0 ||
-           is_listed(options->allowed_hosts, name) ||
+    return inet_pton(bracketed ? AF_INET6 : AF_INET, name, &address) == 1 || is_reserved_name(name) ||
+           strcasecmp(name, options->host) == 0 || is_listed(options->allowed_hosts, name) ||
            (gethostname(machine, sizeof machine - 1) == 0 && strcasecmp(name, machine) == 0);
 }
 
-// The scheme does not count, since a proxy in front may add TLS.
-static bool is_same_origin(const char *origin, const char *host) {
+// A proxy in front may add TLS, so the scheme does not count. Many rewrite Host too, and then only the
+// browser knows: no page can set Sec-Fetch-Site.
+static bool is_same_origin(const char *origin, const char *host, const char *fetch_site) {
+    if (fetch_site && strcmp(fetch_site, "same-origin") == 0)
+        return true;
     const char *separator = strstr(origin, "://");
     return host && separator && strcasecmp(separator + 3, host) == 0;
 }
 
 bool guard_check_site(const struct server_options *options, bool is_loopback, const char *host,
-                      const char *origin, struct problem *problem) {
+                      const char *origin, const char *fetch_site, struct problem *problem) {
     if (guard_lists_origin(options, origin))
         return true;
-    if (origin && !is_same_origin(origin, host))
+    if (origin && !is_same_origin(origin, host, fetch_site))
         return refuse(problem, MHD_HTTP_FORBIDDEN, "origin_not_allowed",
                       "a web page from another origin may call only if --allowed-origins names it");
     // A rebound page has no key. On a network, programs come under names that we cannot know, but only

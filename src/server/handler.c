@@ -51,7 +51,8 @@ static bool admit(struct exchange *exchange, const char *path, const char *metho
                       "the server has its limit of %lld connections (--max-connections); try again",
                       (long long)server->options.max_connections);
     if (!guard_check_site(&server->options, server->listener.is_loopback, exchange_header(exchange, "Host"),
-                          exchange_header(exchange, "Origin"), problem))
+                          exchange_header(exchange, "Origin"), exchange_header(exchange, "Sec-Fetch-Site"),
+                          problem))
         return false;
     exchange->route = route_find(path);
     exchange->file = route_find_file(path);
@@ -112,14 +113,15 @@ static enum MHD_Result begin(struct exchange *exchange, const char *path) {
 }
 
 static enum MHD_Result await_reply(struct exchange *exchange) {
-    const char *json;
-    qvl_event event;
-    while ((event = exchange_next_event(exchange, &json)) == QVL_EVENT_PROGRESS)
-        continue;
-    if (event != QVL_EVENT_NONE)
-        return event == QVL_EVENT_REPLY ? respond_with_text(exchange, json) : respond_with_problem(exchange);
-    exchange_sleep(exchange);
-    return MHD_YES;
+    const char *unused;
+    qvl_event event = exchange_next_event(exchange, &unused);
+    if (event == QVL_EVENT_NONE) {
+        exchange_sleep(exchange);
+        return MHD_YES;
+    }
+    if (event == QVL_EVENT_REPLY && !exchange_write_reply(exchange))
+        return MHD_YES;
+    return exchange->text ? respond_with_text(exchange, exchange->text) : respond_with_problem(exchange);
 }
 
 static enum MHD_Result answer(struct exchange *exchange, const char *path) {

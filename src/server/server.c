@@ -123,7 +123,8 @@ static bool start(struct server *server) {
 
 // Waits until something happens or the deadline comes, and deals with it. Returns the open exchanges.
 static int64_t turn(struct server *server, double deadline) {
-    double wait_ms = fmin(ceil((deadline - server_clock_seconds()) * 1000), INT32_MAX);
+    double until = fmin(deadline, server->next_alarm);
+    double wait_ms = fmin(ceil((until - server_clock_seconds()) * 1000), INT32_MAX);
     MHD_UNSIGNED_LONG_LONG daemon_ms;
     if (MHD_get_timeout(server->daemon, &daemon_ms) == MHD_YES)
         wait_ms = fmin(wait_ms, (double)daemon_ms);

@@ -24,6 +24,7 @@ struct server {
     enum server_phase phase;
 
     struct exchange *exchanges; // a list
+    double next_alarm;          // of those that slept at the last sweep
     int64_t connections;
     int64_t tasks;          // with the workers, waiting or running
     int64_t buffered_bytes; // of bodies

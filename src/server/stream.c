@@ -8,7 +8,7 @@
 
 enum {
     BLOCK_BYTES = 4 << 10,
-    // A comment this often during a long prefill keeps clients and proxies from giving up.
+    // A comment this often in the queue or a long prefill keeps clients and proxies from giving up.
     HEARTBEAT_SECONDS = 10,
 };
 
@@ -39,25 +39,27 @@ static bool set_error(struct stream *stream) {
     return ok;
 }
 
+// A server's own idle timeout hints at that of the proxy in front.
+static double heartbeat_time(const struct stream *stream) {
+    int64_t idle_s = stream->exchange->server->options.idle_timeout_s;
+    return stream->last_event_time +
+           (idle_s ? MIN((double)idle_s / 2, HEARTBEAT_SECONDS) : HEARTBEAT_SECONDS);
+}
+
 // Leaves `sent` equal to `size` if there is nothing to send yet. False without memory.
 static bool take_event(struct stream *stream) {
-    for (;;) {
-        const char *json;
-        qvl_event event = exchange_next_event(stream->exchange, &json);
-        stream->is_last = event == QVL_EVENT_REPLY || event == QVL_EVENT_ERROR;
-        switch (event) {
-        case QVL_EVENT_NONE:
-            return true;
-        case QVL_EVENT_CHUNK:
-            return set_event(stream, "data: ", json, "\n\n");
-        case QVL_EVENT_REPLY:
-            return set_event(stream, "", "", DONE);
-        case QVL_EVENT_ERROR:
-            return set_error(stream);
-        case QVL_EVENT_PROGRESS:
-            if (server_clock_seconds() - stream->last_event_time >= HEARTBEAT_SECONDS)
-                return set_event(stream, ": ", json, "\n\n");
-        }
+    const char *chunk;
+    qvl_event event = exchange_next_event(stream->exchange, &chunk);
+    stream->is_last = event == QVL_EVENT_REPLY || event == QVL_EVENT_ERROR;
+    switch (event) {
+    case QVL_EVENT_CHUNK:
+        return set_event(stream, "data: ", chunk, "\n\n");
+    case QVL_EVENT_REPLY:
+        return set_event(stream, "", "", DONE);
+    case QVL_EVENT_ERROR:
+        return set_error(stream);
+    default:
+        return server_clock_seconds() < heartbeat_time(stream) || set_event(stream, ": ", "waiting", "\n\n");
     }
 }
 
@@ -70,7 +72,7 @@ static ssize_t read_stream(void *user, uint64_t position, char *out, size_t capa
         return MHD_CONTENT_READER_END_WITH_ERROR;
     size_t count = MIN(capacity, stream->size - stream->sent);
     if (count == 0)
-        exchange_sleep(stream->exchange);
+        exchange_sleep_until(stream->exchange, heartbeat_time(stream));
     else
         memcpy(out, stream->event + stream->sent, count);
     stream->sent += count;

@@ -12,7 +12,8 @@ NAMED = ("--served-model-name", "tiny")
 
 def list_tools(draft):
     listing = "{%- if tools %}{{- tools | tojson }} go in <tool_call></tool_call>{%- endif %}"
-    draft.files["chat_template.jinja"] = listing + CHAT_TEMPLATE
+    calls = "{%- for m in messages %}{%- for c in m.tool_calls or [] %}{{- c.function | tojson }}"
+    draft.files["chat_template.jinja"] = listing + calls + "{%- endfor %}{%- endfor %}" + CHAT_TEMPLATE
 
 
 @pytest.fixture(scope="session")

@@ -95,9 +95,17 @@ def test_a_page_from_elsewhere_cannot_drive_it(server):
         assert server.call("/v1/models", headers={"Host": host}).refusal == (403, "host_not_allowed")
     for kind in ("text/plain", "text/plain; application/json", "application/x-www-form-urlencoded", ""):
         assert server.call(CHAT, ask(), {"Content-Type": kind}).refusal == (415, "not_json")
-    for host in (f"localhost:{server.port}", "[::1]:8000", "127.0.0.1"):
+    for host in (f"localhost:{server.port}", "[::1]:8000", "127.0.0.1", "a.localhost", "b.c.internal"):
         own = {"Host": host, "Origin": f"http://{host}", "Content-Type": "application/json; charset=utf-8"}
         assert server.call(CHAT, ask(), own).status == 200
+
+
+def test_the_page_works_behind_a_proxy_that_rewrites_the_host(server):
+    def status(site, **more):
+        return server.call(CHAT, ask(), {"Origin": ELSEWHERE, "Sec-Fetch-Site": site, **more}).status
+
+    assert [status(site) for site in ("same-origin", "same-site", "cross-site")] == [200, 403, 403]
+    assert status("same-origin", Host="elsewhere.example") == 403
 
 
 def test_origins_and_hosts_can_be_allowed(serve):

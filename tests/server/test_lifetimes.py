@@ -118,3 +118,14 @@ def test_adapters_come_and_go_while_a_request_keeps_its_own(serve, model, tmp_pa
     assert server.call(LOAD, {"lora_name": "bad", "lora_path": model}).status in (400, 404)
     assert server.call(LOAD, {"lora_name": "bad"}).status == server.call(UNLOAD, b"[").status == 400
     assert sorted(names()) == ["new", "second", "tiny"]
+
+
+def test_a_stream_that_waits_its_turn_shows_signs_of_life(serve):
+    server = serve("--max-num-seqs", 1, "--idle-timeout", 1, "--threads", 1)
+    with closing(server.send(CHAT, endless(n=8))) as running:
+        server.wait_for_requests(running=1)
+        with closing(server.send(CHAT, ask(stream=True))) as waiting:
+            stream = waiting.getresponse()
+            assert [stream.readline() for _ in range(6)] == [b": waiting\n", b"\n"] * 3
+            running.close()
+            assert stream.read().endswith(b"data: [DONE]\n\n")

@@ -69,6 +69,29 @@ def test_a_tool_is_called_whole_or_streamed(client):
     assert (streamed.function.name, streamed.function.arguments) == ("paint", call.function.arguments)
 
 
+def test_a_call_goes_back_as_the_client_gave_it_with_its_result(client, server):
+    class Lamp(openai.BaseModel):
+        lit: bool
+
+    tools = [openai.pydantic_function_tool(Lamp)]
+    request = ask(tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=200)
+    message = client.chat.completions.parse(**request).choices[0].message
+    (call,) = message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Lamp)
+    messages = [*request["messages"], message, {"role": "tool", "tool_call_id": call.id, "content": "done"}]
+    reply = client.chat.completions.create(
+        **ask(messages=messages, tools=tools), extra_body={"return_token_ids": True}
+    )
+    prompt = server.call("/detokenize", {"tokens": reply.prompt_token_ids}).json["prompt"]
+    assert prompt.index('"arguments": {"lit": ') < prompt.index("done")
+
+
+def test_a_large_reply_is_what_qvl_batch_gives(server, qvl, model):
+    request = ask("the light " * 100, prompt_logprobs=20)
+    (expected,) = qvl.batch(model, [request], "--served-model-name", "tiny")
+    assert server.chat(request)["prompt_logprobs"] == expected["prompt_logprobs"]
+
+
 def test_structured_outputs_parse(client):
     class Lamp(openai.BaseModel):
         lit: bool
