@@ -7,7 +7,9 @@
 
 #include "api/export.h"
 #include "api/instance.h"
+#include "checkpoint/adapter_files.h"
 #include "checkpoint/hub.h"
+#include "model/edits.h"
 
 struct entry {
     struct entry *next;
@@ -62,6 +64,9 @@ static struct entry **find(struct adapters *adapters, const char *name) {
 }
 
 static bool names_base(const qvl_engine *instance, const char *name) {
+    for (size_t i = 1; options_served_name(&instance->options, i); i++)
+        if (strcmp(name, options_served_name(&instance->options, i)) == 0)
+            return true;
     return strcmp(name, instance->name) == 0 || strcmp(name, options_model(&instance->options)) == 0;
 }
 
@@ -167,6 +172,30 @@ bool adapters_load_located(const qvl_engine *instance, struct error *err) {
         if (!load(instance, entry, err))
             return false;
     return true;
+}
+
+static bool check_files(const struct model *model, const char *folder, struct error *err) {
+    struct edits edits = {0};
+    if (!model)
+        edits.files = adapter_files_read(folder, err);
+    bool ok = model ? edits_read(&edits, model, folder, err) : edits.files != NULL;
+    edits_free(&edits);
+    return ok;
+}
+
+json_t *adapters_check_located(const qvl_engine *instance, struct error *err) {
+    const struct entry *entry = instance->adapters->first;
+    struct error ignored; // the weights need not have been fetched
+    struct model *model = entry ? model_open(instance->folder, &instance->config, &ignored) : NULL;
+    json_t *list = json_array();
+    for (; entry && check_files(model, entry->folder, err); entry = entry->next)
+        list = with_item(list, json_pack("{ss so sb}", "name", entry->pick.name, "folder",
+                                         export_string(entry->folder), "matched", model != NULL));
+    model_destroy(model);
+    if (!entry && (list || fail_memory(err)))
+        return list;
+    json_decref(list);
+    return NULL;
 }
 
 bool qvl_load_adapter(qvl_engine *engine, const char *name, const char *source, bool replace,

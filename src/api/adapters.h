@@ -27,6 +27,9 @@ void adapters_destroy(struct adapters *adapters); // accepts NULL
 bool adapters_locate(const qvl_engine *instance, struct error *err);
 // Loads them, once the engine runs.
 bool adapters_load_located(const qvl_engine *instance, struct error *err);
+// Or only checks them: their files and, if the model's weights are at hand, their tensors against those.
+// Returns a new array of {"name", "folder", "matched"}.
+json_t *adapters_check_located(const qvl_engine *instance, struct error *err);
 void adapters_unload_all(struct adapters *adapters);
 
 // `model` is a request's field of that name, or NULL.

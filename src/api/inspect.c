@@ -64,6 +64,9 @@ static json_t *describe_model(const qvl_engine *instance, const json_t *adapter,
 char *qvl_models(const qvl_engine *engine, qvl_error *err) {
     json_t *adapters = adapters_list(engine), *data = adapters ? json_array() : NULL;
     data = with_item(data, describe_model(engine, NULL, !options_string(&engine->options, "adapter")));
+    for (size_t i = 1; options_served_name(&engine->options, i); i++)
+        data = with_item(data, with_member(describe_model(engine, NULL, false), "id",
+                                           export_string(options_served_name(&engine->options, i))));
     for (size_t i = 0; i < json_array_size(adapters); i++) {
         const json_t *adapter = json_array_get(adapters, i);
         data =
@@ -101,13 +104,13 @@ char *qvl_inspect(const qvl_options *options, const char *request, qvl_error *er
         return NULL;
     struct error cause;
     char *text = NULL;
-    if (!request) {
-        text = export_json(describe(instance), &cause);
-    } else {
-        json_t *prompt = describe_prompt(instance, request, &cause);
-        if (prompt)
-            text = export_json(with_member(describe(instance), "prompt", prompt), &cause);
+    json_t *adapters = adapters_check_located(instance, &cause);
+    json_t *prompt = adapters && request ? describe_prompt(instance, request, &cause) : NULL;
+    if (adapters && (prompt || !request)) {
+        json_t *report = with_member(describe(instance), "adapters", json_incref(adapters));
+        text = export_json(prompt ? with_member(report, "prompt", prompt) : report, &cause);
     }
+    json_decref(adapters);
     instance_release(instance);
     if (!text)
         export_error(err, &cause);

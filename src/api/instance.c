@@ -28,8 +28,7 @@ static qvl_engine *create(const qvl_options *options) {
     atomic_init(&instance->references, 1);
     instance->options = (qvl_options){.values = values, .callbacks = options->callbacks};
     instance->reporter = export_reporter(&instance->options.callbacks);
-    const char *name = options_string(options, "served_model_name");
-    export_text(instance->name, sizeof instance->name, name ? name : options_model(options));
+    export_text(instance->name, sizeof instance->name, options_served_name(options, 0));
     return instance;
 }
 
@@ -152,8 +151,7 @@ static bool load_weights(qvl_engine *instance, struct error *err) {
 static bool load(qvl_engine *instance, enum hub_files files, struct error *err) {
     const qvl_options *options = &instance->options;
     instance->adapters = adapters_create(err);
-    if (!instance->adapters || !set_up_sources(instance, err) ||
-        (files == HUB_EVERYTHING && !adapters_locate(instance, err)) ||
+    if (!instance->adapters || !set_up_sources(instance, err) || !adapters_locate(instance, err) ||
         !hub_resolve(options_model(options), options_string(options, "revision"), files, &instance->reporter,
                      instance->folder, err) ||
         !config_load(instance->folder, &instance->config, err) || !load_text(instance, err) ||

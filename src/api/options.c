@@ -18,6 +18,7 @@
 #define TEXT {.type = RULE_STRING}
 #define SWITCH {.type = RULE_BOOLEAN}
 #define COUNT(most) {.type = RULE_INTEGER, .min = 1, .max = (most)}
+#define BUNDLE {.type = RULE_OBJECT}
 #define UNSUPPORTED {.supported = "[]"}
 #define ONE_RANK {.type = RULE_INTEGER, .min = 1, .max = INT32_MAX, .supported = "[1]"}
 
@@ -28,7 +29,8 @@ static const struct option {
 } OPTIONS[] = {
     {{"model", "MODEL", "a Hugging Face id or a checkpoint folder (" DEFAULT_MODEL ")"}, TEXT, false},
     {{"revision", "REV", "the model's branch, tag or commit on the hub (main)"}, TEXT, false},
-    {{"served_model_name", "NAME", "the model's name in requests and replies (MODEL)"}, TEXT, true},
+    {{"served_model_name", "NAME...", "the model's names in requests; replies have the first (MODEL)"},
+     TEXT, true},
     {{"adapter", "DIR", "a PEFT LoRA folder or hub id, for requests that name no model"}, TEXT, false},
     {{"lora_modules", "NAME=DIR...", "adapters that a request's \"model\" can name"}, TEXT, false},
     {{"dtype", "auto|float32", "float32 is slower, and closest to the reference (auto)"},
@@ -54,6 +56,11 @@ static const struct option {
     {{"temperature", "X", "0 always takes the likeliest token (the checkpoint's)"}, {0}, true},
     {{"top_p", "X", "sample from this share of the probability (the checkpoint's)"}, {0}, true},
     {{"top_k", "N", "sample from this many tokens; 0 for all (the checkpoint's)"}, {0}, true},
+    {{"min_p", "X", "drop tokens below this share of the likeliest (the checkpoint's)"}, {0}, true},
+    {{"repetition_penalty", "X", "above 1 discourages tokens already seen (the checkpoint's)"}, {0}, true},
+    {{"presence_penalty", "X", "above 0 discourages tokens already in the reply (0)"}, {0}, true},
+    {{"generation_config", "auto|vllm", "vllm leaves out the checkpoint's sampling defaults (auto)"},
+     {.choices = "[\"auto\", \"vllm\"]"}, true},
     {{"seed", "N", "makes sampling repeatable (fresh for each request)"}, {0}, true},
 
     {{"allowed_local_media_path", "DIR", "the folder whose files a server's requests may read (none)"},
@@ -67,7 +74,20 @@ static const struct option {
     {{"media_folder", "DIR", NULL}, TEXT, false},
     {{"interactive", NULL, NULL}, SWITCH, true},
 
+    // vLLM's spellings of those above: see BUNDLED.
+    {{"mm_processor_kwargs", "JSON", NULL}, BUNDLE, false},
+    {{"media_io_kwargs", "JSON", NULL}, BUNDLE, false},
+    {{"override_generation_config", "JSON", NULL}, BUNDLE, false},
+
     // Not built.
+    {{"chat_template", "FILE", NULL}, UNSUPPORTED, false},
+    {{"default_chat_template_kwargs", "JSON", NULL}, UNSUPPORTED, false},
+    {{"hf_overrides", "JSON", NULL}, UNSUPPORTED, false},
+    {{"kv_cache_dtype", "DTYPE", NULL}, {.supported = "[\"auto\"]"}, false},
+    {{"load_format", "FORMAT", NULL}, {.supported = "[\"auto\", \"safetensors\"]"}, false},
+    {{"tokenizer_mode", "MODE", NULL}, {.supported = "[\"auto\", \"hf\", \"slow\"]"}, false},
+    {{"task", "TASK", NULL}, {.supported = "[\"auto\", \"generate\"]"}, false},
+    {{"runner", "RUNNER", NULL}, {.supported = "[\"auto\", \"generate\"]"}, false},
     {{"device", "DEVICE", NULL},
      {.choices = "[\"auto\", \"cpu\", \"cuda\"]", .supported = "[\"auto\", \"cpu\"]"}, false},
     {{"quant", "MODE", NULL}, UNSUPPORTED, false},
@@ -96,6 +116,18 @@ static const struct option {
     {{"async_scheduling", NULL, NULL}, SWITCH, false},
     {{"disable_log_requests", NULL, NULL}, SWITCH, false},
     {{"disable_log_stats", NULL, NULL}, SWITCH, false},
+    {{"enable_log_requests", NULL, NULL}, SWITCH, false},
+    {{"no_enable_log_requests", NULL, NULL}, SWITCH, false},
+    {{"no_enable_chunked_prefill", NULL, NULL}, SWITCH, false},
+    {{"no_async_scheduling", NULL, NULL}, SWITCH, false},
+    {{"disable_custom_all_reduce", NULL, NULL}, SWITCH, false},
+    {{"disable_mm_preprocessor_cache", NULL, NULL}, SWITCH, false},
+    {{"skip_mm_profiling", NULL, NULL}, SWITCH, false},
+    {{"compilation_config", "JSON", NULL}, TEXT, false},
+    {{"attention_backend", "NAME", NULL}, TEXT, false},
+    {{"chat_template_content_format", "FORMAT", NULL}, TEXT, false},
+    {{"max_seq_len_to_capture", "N", NULL}, TEXT, false},
+    {{"mm_processor_cache_type", "TYPE", NULL}, TEXT, false},
     {{"max_lora_rank", "N", NULL}, TEXT, false},
     {{"max_loras", "N", NULL}, TEXT, false},
     {{"max_cpu_loras", "N", NULL}, TEXT, false},
@@ -109,19 +141,46 @@ static const struct option {
 };
 // clang-format on
 
-static bool is_spelling_of(const char *spelling, const char *name) {
+// The members of vLLM's JSON options, by their paths.
+static const struct {
+    const char *path, *option;
+} BUNDLED[] = {
+    {"mm_processor_kwargs.min_pixels", "min_pixels"},
+    {"mm_processor_kwargs.max_pixels", "max_pixels"},
+    {"mm_processor_kwargs.fps", "fps"},
+    {"media_io_kwargs.video.fps", "fps"},
+    {"override_generation_config.max_new_tokens", "max_tokens"},
+    {"override_generation_config.temperature", "temperature"},
+    {"override_generation_config.top_p", "top_p"},
+    {"override_generation_config.top_k", "top_k"},
+    {"override_generation_config.min_p", "min_p"},
+    {"override_generation_config.repetition_penalty", "repetition_penalty"},
+    {"override_generation_config.presence_penalty", "presence_penalty"},
+};
+
+// Returns what follows `name` in `spelling`, or NULL if that does not start with it.
+static const char *past_name(const char *spelling, const char *name) {
     spelling += strspn(spelling, "-");
     while (*name && (*spelling == *name || (*spelling == '-' && *name == '_'))) {
         spelling++;
         name++;
     }
-    return !*spelling && !*name;
+    return *name ? NULL : spelling;
 }
 
+static bool is_spelling_of(const char *spelling, const char *name) {
+    const char *rest = past_name(spelling, name);
+    return rest && !*rest;
+}
+
+// As in vLLM, a JSON option may be set one member at a time: --limit-mm-per-prompt.video 0.
 static const struct option *find_option(const char *spelling) {
-    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++)
-        if (is_spelling_of(spelling, OPTIONS[i].info.name))
+    for (size_t i = 0; i < COUNT_OF(OPTIONS); i++) {
+        const qvl_option_info *info = &OPTIONS[i].info;
+        const char *rest = past_name(spelling, info->name);
+        if (rest && (!*rest || (*rest == '.' && info->value && strcmp(info->value, "JSON") == 0)))
             return &OPTIONS[i];
+    }
     return NULL;
 }
 
@@ -210,11 +269,13 @@ static bool store(qvl_options *options, const qvl_option_info *info, json_t *val
     return json_object_set_new(options->values, info->name, with_item(json_array(), value)) == 0;
 }
 
-static bool set_option(qvl_options *options, const char *spelling, const char *text, struct error *err) {
-    const struct option *option = find_option(spelling);
-    if (!option)
-        return fail(err, ERROR_INVALID, "%s is not an option", spelling);
+static bool set_value(qvl_options *options, const struct option *option, const char *spelling,
+                      const char *text, struct error *err) {
     const char *name = option->info.name;
+    if (strcmp(name, "max_model_len") == 0 && (strcmp(text, "auto") == 0 || strcmp(text, "-1") == 0)) {
+        json_object_del(options->values, name);
+        return true;
+    }
     if (strcmp(name, "pages") == 0 && !pages_check(text, err))
         return fail_within(err, "%s", spelling);
     const struct rule *rule = schema_rule(name) ? schema_rule(name) : &option->rule;
@@ -226,6 +287,40 @@ static bool set_option(qvl_options *options, const char *spelling, const char *t
         return false;
     }
     return store(options, &option->info, value) || fail_memory(err);
+}
+
+// `path` is a bundle's name and then any keys, parted by dots.
+static bool set_bundled(qvl_options *options, const char *path, const char *text, struct error *err) {
+    for (size_t i = 0; i < COUNT_OF(BUNDLED); i++)
+        if (is_spelling_of(path, BUNDLED[i].path))
+            return set_value(options, find_option(BUNDLED[i].option), path, text, err);
+    if (is_spelling_of(path, "media_io_kwargs.video.num_frames") && strcmp(text, "-1") == 0)
+        return true; // it lifts a limit that only vLLM has
+
+    json_t *object = json_loads(text, JSON_REJECT_DUPLICATES, NULL), *member;
+    bool ok =
+        json_is_object(object) ||
+        (strchr(path, '.') ? fail(err, ERROR_UNSUPPORTED, "%s is not supported by this version of qvl", path)
+                           : fail(err, ERROR_INVALID, "%s must be a JSON object", path));
+    const char *key;
+    json_object_foreach(object, key, member) {
+        struct buffer inner = {0};
+        buffer_printf(&inner, "%s.%s", path, key);
+        char *value = json_dumps(member, JSON_ENCODE_ANY);
+        ok = ok && (value && !inner.failed ? set_bundled(options, inner.data, value, err) : fail_memory(err));
+        free(value);
+        buffer_free(&inner);
+    }
+    json_decref(object);
+    return ok;
+}
+
+static bool set_option(qvl_options *options, const char *spelling, const char *text, struct error *err) {
+    const struct option *option = find_option(spelling);
+    if (!option)
+        return fail(err, ERROR_INVALID, "%s is not an option", spelling);
+    return option->rule.type == RULE_OBJECT ? set_bundled(options, spelling, text, err)
+                                            : set_value(options, option, spelling, text, err);
 }
 
 bool qvl_options_set(qvl_options *options, const char *name, const char *value, qvl_error *err) {
@@ -261,9 +356,24 @@ bool options_equal(const qvl_options *options, const char *name, const char *val
     return given && strcmp(given, value) == 0;
 }
 
+const char *options_served_name(const qvl_options *options, size_t index) {
+    const char *name = json_string_value(json_array_get(options_list(options, "served_model_name"), index));
+    return name || index > 0 ? name : options_model(options);
+}
+
 const char *options_model(const qvl_options *options) {
     const char *model = options_string(options, "model");
     return model ? model : DEFAULT_MODEL;
+}
+
+// Paths and names need not be UTF-8.
+static json_t *export_value(const json_t *value) {
+    if (!json_is_array(value))
+        return json_is_string(value) ? export_string(json_string_value(value)) : json_deep_copy(value);
+    json_t *list = json_array();
+    for (size_t i = 0; i < json_array_size(value); i++)
+        list = with_item(list, export_value(json_array_get(value, i)));
+    return list;
 }
 
 json_t *options_affecting_replies(const qvl_options *options) {
@@ -272,9 +382,7 @@ json_t *options_affecting_replies(const qvl_options *options) {
         const char *name = OPTIONS[i].info.name;
         const json_t *value = json_object_get(options->values, name);
         if (value && OPTIONS[i].affects_replies)
-            chosen = with_member(chosen, name,
-                                 json_is_string(value) ? export_string(json_string_value(value))
-                                                       : json_deep_copy(value));
+            chosen = with_member(chosen, name, export_value(value));
     }
     return chosen;
 }

@@ -19,5 +19,7 @@ bool options_switch(const qvl_options *options, const char *name);
 bool options_equal(const qvl_options *options, const char *name, const char *value);
 
 const char *options_model(const qvl_options *options);
+// The base model has at least one name. NULL past the last.
+const char *options_served_name(const qvl_options *options, size_t index);
 // A new object of the options that were set and bear on replies, or NULL when out of memory.
 json_t *options_affecting_replies(const qvl_options *options);

@@ -194,7 +194,10 @@ bool params_read(struct params *params, const qvl_engine *instance, enum request
         .continuous_usage =
             json_is_true(json_member(field(&fields, "stream_options"), "continuous_usage_stats")),
     };
-    return read_sampling(&params->job.sampling, &fields, &instance->config.generation, err) &&
+    static const struct generation_config neutral = {.temperature = 1, .top_p = 1, .repetition_penalty = 1};
+    bool is_neutral = options_equal(&instance->options, "generation_config", "vllm");
+    return read_sampling(&params->job.sampling, &fields, is_neutral ? &neutral : &instance->config.generation,
+                         err) &&
            read_biases(params, json_member(body, "logit_bias"), instance->config.decoder.vocab_size, err) &&
            read_logprobs(params, &fields, err) &&
            read_lengths(params, &fields, instance->plan.max_model_len, err) &&

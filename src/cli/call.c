@@ -18,7 +18,7 @@ enum flag_action {
 
 enum {
     FOR_ALL = FOR_RUN | FOR_BATCH | FOR_INSPECT,
-    MAX_FLAG_BYTES = 64,
+    MAX_FLAG_BYTES = 96,
 };
 
 // The formatter would give each member of a row its own line.
@@ -202,14 +202,36 @@ static bool may_be_the_model(const struct call *call, const char *word) {
            ((strchr(word, '/') && !strstr(word, "://")) || access(word, F_OK) == 0);
 }
 
+// "b=out/final", but neither the prompt "x=2?" nor the file "lr=3.jsonl". A mistyped folder still counts,
+// so that it is reported, and not answered.
+static bool is_assignment(const char *word, enum command_bit command) {
+    const char *equals = word + strcspn(word, "= ");
+    if (command == FOR_SERVE)
+        return *equals == '=' || *word == '{';
+    if (*equals != '=')
+        return false;
+    if (access(equals + 1, F_OK) == 0)
+        return true;
+    return access(word, F_OK) != 0 && !strpbrk(equals + 1, " \t\n?!,;*^()=");
+}
+
 // A list goes on to the next flag, as in vLLM, but must not swallow a prompt, a file or the model.
 static bool continues_list(const struct call *call, const qvl_option_info *info, enum command_bit command,
                            const char *word) {
     if (!info->value || !strstr(info->value, "...") || *word == '-')
         return false;
     if (strchr(info->value, '='))
-        return word[strcspn(word, "= ")] == '=' || (command == FOR_SERVE && *word == '{');
+        return is_assignment(word, command);
     return command == FOR_SERVE && !may_be_the_model(call, word);
+}
+
+// Of a word that has continued a list. "x=2" could be either, but 2 is no folder and no hub id.
+static bool check_not_a_prompt(const char *flag, const char *word, enum command_bit command) {
+    const char *equals = strchr(word, '=');
+    return !(command & (FOR_RUN | FOR_INSPECT)) || !equals || strchr(equals, '/') ||
+           access(equals + 1, F_OK) == 0 ||
+           console_fail("%s %s: there is no folder %s; if that is the prompt, put -- before it", flag, word,
+                        equals + 1);
 }
 
 // Takes the flag at words[*at], and its values.
@@ -233,6 +255,8 @@ static bool parse_flag(struct call *call, enum command_bit command, int count, c
         if (equals || *at + 1 == count || !continues_list(call, info, command, words[*at + 1]))
             return true;
         value = words[++*at];
+        if (!check_not_a_prompt(flag, value, command))
+            return false;
     }
     return false;
 }

@@ -21,6 +21,14 @@ static void print_model(const json_t *report) {
            parameters * (parameters < 1e9 ? 1e-6 : 1e-9), parameters < 1e9 ? "million" : "billion",
            json_is_true(json_object_get(report, "vision")) ? "" : ", text only");
     printf("Folder   %s\n", string(report, "folder"));
+    const json_t *adapters = json_object_get(report, "adapters");
+    for (size_t i = 0; i < json_array_size(adapters); i++) {
+        const json_t *adapter = json_array_get(adapters, i);
+        printf("Adapter  %s: %s\n", string(adapter, "name"),
+               json_is_true(json_object_get(adapter, "matched"))
+                   ? "fits the model"
+                   : "readable; matching it needs the model's weights");
+    }
     printf("Engine   dtype %s, %s kernels, threads %lld\n", string(report, "dtype"),
            string(plan, "kernel_tier"), integer(plan, "threads"));
     printf("Limits   %lld tokens a request, %lld replies at once, %lld tokens a step\n",

@@ -83,7 +83,8 @@ def test_an_envelope_may_hold_a_completion(qvl, model, tmp_path):
 def test_one_flag_takes_several_adapters_and_leaves_the_file(qvl, model, tmp_path):
     modules = [f"{name}={write_adapter(tmp_path / name, model, seed=seed)}" for seed, name in enumerate("ab")]
     lines = as_lines([ask(model=name) for name in "ba"])
-    done = qvl("batch", "-m", model, "--lora-modules", *modules, "/dev/stdin", stdin=lines)
+    (tmp_path / "lr=3.jsonl").write_text(lines)
+    done = qvl("batch", "-m", model, "--lora-modules", *modules, tmp_path / "lr=3.jsonl")
     assert [reply["model"] for reply in parse_lines(done.stdout)] == ["b", "a"]
 
 

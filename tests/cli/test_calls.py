@@ -8,6 +8,7 @@ import socket
 import pytest
 from cli_support import ask
 
+from support.adapters import EXPERTS, write_adapter
 from support.media import write_picture
 from support.sources import ROOT
 
@@ -34,7 +35,14 @@ def model(checkpoint):
         ("run", 2, "there is no prompt"),
         ("run hi --quant q4", 2, "not supported by this version"),
         ("run hi --device cuda", 2, "not supported by this version"),
-        ("run --lora-modules a=x b=y one two", 2, "more than one prompt"),
+        ("run --lora-modules a=x b=y/z one two", 2, "more than one prompt"),
+        ("run --lora-modules a=. x=2? two", 2, "more than one prompt"),
+        ("run --lora-modules a=. x=2", 2, "if that is the prompt, put -- before it"),
+        ("inspect --adapter /no/adapter", 1, "there is no folder /no/adapter"),
+        ("run hi --mm-processor-kwargs 3", 2, "must be a JSON object"),
+        ("run hi --mm-processor-kwargs.max_pixels 0", 2, "--mm-processor-kwargs.max_pixels must be"),
+        ('run hi --media-io-kwargs {"video":{"num_frames":8}}', 2, "video.num_frames is not supported"),
+        ("run hi --kv-cache-dtype fp8", 2, "not supported by this version"),
         ("run hi -tp 2", 2, "not supported by this version"),
         ("train", 2, "not supported by this version"),
         ("serve other", 2, "takes one model"),
@@ -90,6 +98,20 @@ def test_inspect_shows_what_the_model_sees_and_needs_no_weights(qvl, model, tmp_
     assert "330 x 250, read at 320 x 256, 80 tokens" in text
     assert "<|image_pad|>×80<|vision_end|>what?" in text
     assert "KV cache" in text
+
+
+def test_inspect_checks_adapters_as_far_as_the_weights_at_hand_allow(qvl, model, checkpoint, tmp_path):
+    bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    adapter = write_adapter(tmp_path / "a", model)
+    text = qvl("inspect", "-m", model, "--lora-modules", f"a={adapter}", "x=2?").stdout
+    assert "Adapter  a: fits the model" in text
+    assert "x=2?<|im_end|>" in text
+    assert "needs the model's weights" in qvl("inspect", "-m", bare, "--adapter", adapter).stdout
+
+    foreign = write_adapter(tmp_path / "b", checkpoint("qwen3_vl_moe"), targets=EXPERTS)
+    assert "experts" in qvl("inspect", "-m", model, "--adapter", foreign, status=1).stderr
+    (adapter / "adapter_model.safetensors").write_bytes(b"torn")
+    assert "adapter_model" in qvl("inspect", "-m", bare, "--adapter", adapter, status=1).stderr
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])

@@ -1,0 +1,36 @@
+"""Command lines as they are written for vLLM."""
+
+import json
+import shlex
+
+from server_support import ask, picture
+
+from support.serving import serving
+
+LINE = """--served-model-name tiny small --max-model-len auto --kv-cache-dtype auto --load-format safetensors
+--limit-mm-per-prompt.video 0 --mm-processor-cache-type shm --no-enable-log-requests --enable-auto-tool-choice
+--tool-call-parser hermes --media-io-kwargs '{"video": {"num_frames": -1}}' --compilation-config.mode 3
+--mm-processor-kwargs '{"min_pixels": 1024, "max_pixels": 4096}'
+--override-generation-config.max_new_tokens 3"""
+
+
+def test_names_and_json_flags_take_effect(qvl, model):
+    with serving(qvl, model, *shlex.split(LINE)) as server:
+        assert [entry["id"] for entry in server.call("/v1/models").json["data"]] == ["tiny", "small"]
+        reply = server.chat(ask(picture(256, 256), model="small", max_tokens=None, ignore_eos=True))
+    assert reply["model"] == "tiny"
+    assert reply["media"][0]["resized_size"] == {"width": 64, "height": 64}
+    assert reply["usage"]["completion_tokens"] == 3
+
+
+def test_generation_config_vllm_leaves_out_the_checkpoints_sampling(qvl, checkpoint):
+    def make_greedy(draft):
+        draft.files["generation_config.json"]["top_k"] = 1
+
+    def distinct_replies(*flags):
+        with serving(qvl, checkpoint("qwen2", edit=make_greedy), *flags) as server:
+            return len(
+                {json.dumps(choice["message"]) for choice in server.chat(ask(model=None, n=8))["choices"]}
+            )
+
+    assert distinct_replies() == 1 < distinct_replies("--generation-config", "vllm")
