@@ -11,12 +11,33 @@ enum {
     SHORT_TEXT_BYTES = 32 << 10,
 };
 
-// Whether the key is "image", "images" or "image_url", for that kind.
-static bool key_names(const char *key, const char *kind) {
-    if (strncmp(key, kind, strlen(kind)) != 0)
+// Whether the string is "image", "images" or "image_url", for that kind.
+static bool names_kind(const char *string, const char *kind) {
+    if (strncmp(string, kind, strlen(kind)) != 0)
         return false;
-    const char *ending = key + strlen(kind);
+    const char *ending = string + strlen(kind);
     return *ending == '"' || strncmp(ending, "s\"", 2) == 0 || strncmp(ending, "_url\"", 5) == 0;
+}
+
+// Of the last string.
+static int media_named(const struct body *body) {
+    const char *string = body->text + body->string_start;
+    return names_kind(string, "image") * MEDIA_PICTURE | names_kind(string, "video") * MEDIA_VIDEO;
+}
+
+static void note_key(struct body *body) {
+    body->follows_type = strncmp(body->text + body->string_start, "type\"", 5) == 0;
+    if (media_named(body)) {
+        body->key_media = media_named(body);
+        body->key_depth = body->depth;
+    }
+}
+
+// A part may name its kind only in its type, as {"type": "video", "url": ...} does. "videos": [] is no media.
+static void note_string(struct body *body) {
+    body->media |= body->key_media | (body->follows_type ? media_named(body) : 0);
+    body->follows_type = false;
+    body->has_url |= strncasecmp(body->text + body->string_start, "http", 4) == 0;
 }
 
 static void note_structure(struct body *body, size_t at) {
@@ -25,8 +46,9 @@ static void note_structure(struct body *body, size_t at) {
         body->in_string = true;
         body->string_start = at + 1;
     } else if (c == ':') {
-        body->has_picture |= key_names(body->text + body->string_start, "image");
-        body->has_video |= key_names(body->text + body->string_start, "video");
+        note_key(body);
+    } else if ((c == ',' || c == '}') && body->depth <= body->key_depth) {
+        body->key_media = 0;
     }
     body->values += c == ',' || c == '[' || c == '{';
     body->depth += (c == '[' || c == '{') - (c == ']' || c == '}');
@@ -44,7 +66,7 @@ static size_t skip_string(struct body *body, size_t at) {
     body->escaped = body->text[at] == '\\';
     body->in_string = body->escaped;
     if (!body->in_string)
-        body->has_url |= strncasecmp(body->text + body->string_start, "http", 4) == 0;
+        note_string(body);
     return at + 1;
 }
 
@@ -90,9 +112,9 @@ void body_free(struct body *body) {
 }
 
 enum lane body_choose_lane(const struct body *body) {
-    if (body->has_video)
+    if (body->media & MEDIA_VIDEO)
         return LANE_VIDEOS;
-    if (body->has_picture)
+    if (body->media & MEDIA_PICTURE)
         return body->has_url ? LANE_DOWNLOADS : LANE_PICTURES;
     return body->size <= SHORT_TEXT_BYTES ? LANE_SHORT_TEXT : LANE_LONG_TEXT;
 }

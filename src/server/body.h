@@ -7,6 +7,11 @@
 #include "server/problem.h"
 #include "server/workers.h"
 
+enum {
+    MEDIA_PICTURE = 1,
+    MEDIA_VIDEO = 2,
+};
+
 // Zero-initialise to start.
 struct body {
     char *text; // NUL-terminated, or NULL while empty
@@ -15,7 +20,11 @@ struct body {
     size_t string_start; // just past the last opening quote
     bool in_string, escaped;
     int64_t depth, values;
-    bool has_picture, has_video, has_url;
+    bool follows_type; // the last key was "type", and its value has not ended
+    int key_media;     // of the key whose value is being read. It counts once that holds a string
+    int64_t key_depth;
+    int media;
+    bool has_url;
 };
 
 // On failure the body stays as long as it was, and is of no further use.

@@ -125,13 +125,16 @@ def test_16_videos_being_decoded_hold_up_neither_a_stream_nor_other_requests(ser
     server = serve(env=gate.env)
     with closing(server.send(CHAT, endless(stream=True))) as talking:
         stream = talking.getresponse()
-        videos = [server.send(CHAT, ask(video, f"what is {i}?")) for i in range(16)]
+        url = video["video_url"]["url"]
+        forms = [ask(video), ask({"type": "video", "url": url}), ask(videos=[url])]
+        videos = [server.send(CHAT, forms[i % 3] | {"seed": i}) for i in range(16)]
         wait_until(gate.nicenesses)
         # No video can finish yet. The stream goes on, and so does a request that only speaks of one.
         generated = server.metric("vllm:generation_tokens_total")
         wait_until(lambda: server.metric("vllm:generation_tokens_total") > generated + 50)
         assert stream.readline().startswith(b"data: {")
         assert server.chat(ask('"video_url": {"url"'))["media"] == []
+        assert server.chat(ask(videos=[], video=None, user="nobody"))["media"] == []
         assert server.chat(ask(picture()))["media"]
         assert b"[DONE]" in server.call(CHAT, ask(stream=True, max_tokens=50)).content
         stream.close()
