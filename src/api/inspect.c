@@ -2,7 +2,6 @@
 #include "api/export.h"
 #include "api/inputs.h"
 #include "api/instance.h"
-#include "api/schema.h"
 
 static json_t *describe_plan(const struct engine_plan *plan) {
     const struct {
@@ -81,7 +80,7 @@ static json_t *describe_prompt(const qvl_engine *instance, const char *request, 
     struct prompt_context context = instance->prompts;
     context.max_tokens = MAX(context.max_tokens, instance->config.decoder.max_positions);
 
-    json_t *body = schema_parse(request, REQUEST_CHAT, err), *result = NULL;
+    json_t *body = instance_parse_request(instance, request, REQUEST_CHAT, err), *result = NULL;
     struct inputs inputs = {0};
     struct buffer text = {0};
     if (body && inputs_of_chat(&inputs, &context, body, err) &&

@@ -52,6 +52,22 @@ void instance_release(qvl_engine *instance) {
     free(instance);
 }
 
+json_t *instance_parse_request(const qvl_engine *instance, const char *text, enum request_kind kind,
+                               struct error *err) {
+    json_t *body = schema_parse(text, kind, err), *given = json_member(body, "chat_template_kwargs");
+    const json_t *defaults = json_member(instance->options.values, "default_chat_template_kwargs");
+    if (!defaults || !json_member(body, "messages") || (given && !json_is_object(given)))
+        return body;
+    json_t *variables = json_deep_copy(defaults);
+    bool ok = !given || json_object_update(variables, given) == 0;
+    body = with_member(body, "chat_template_kwargs", variables);
+    if (body && ok)
+        return body;
+    json_decref(body);
+    (void)fail_memory(err);
+    return NULL;
+}
+
 static bool load_text(qvl_engine *instance, struct error *err) {
     instance->tokenizer = tokenizer_load(instance->folder, err);
     if (instance->tokenizer)

@@ -8,6 +8,7 @@
 #include "api/adapters.h"
 #include "api/metrics.h"
 #include "api/options.h"
+#include "api/schema.h"
 #include "engine/engine.h"
 #include "media/source.h"
 #include "prompt/prompt.h"
@@ -42,5 +43,8 @@ struct qvl_engine {
 
 // Opens everything but the weights.
 qvl_engine *instance_open_metadata(const qvl_options *options, qvl_error *err);
+// schema_parse, with the options' template variables under a conversation's own.
+json_t *instance_parse_request(const qvl_engine *instance, const char *text, enum request_kind kind,
+                               struct error *err);
 void instance_retain(qvl_engine *instance);
 void instance_release(qvl_engine *instance);

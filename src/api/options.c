@@ -18,7 +18,7 @@
 #define TEXT {.type = RULE_STRING}
 #define SWITCH {.type = RULE_BOOLEAN}
 #define COUNT(most) {.type = RULE_INTEGER, .min = 1, .max = (most)}
-#define BUNDLE {.type = RULE_OBJECT}
+#define OBJECT {.type = RULE_OBJECT}
 #define UNSUPPORTED {.supported = "[]"}
 #define ONE_RANK {.type = RULE_INTEGER, .min = 1, .max = INT32_MAX, .supported = "[1]"}
 
@@ -61,6 +61,8 @@ static const struct option {
     {{"presence_penalty", "X", "above 0 discourages tokens already in the reply (0)"}, {0}, true},
     {{"generation_config", "auto|vllm", "vllm leaves out the checkpoint's sampling defaults (auto)"},
      {.choices = "[\"auto\", \"vllm\"]"}, true},
+    {{"default_chat_template_kwargs", "OBJECT", "template variables, such as {\"enable_thinking\": false}"},
+     OBJECT, true},
     {{"seed", "N", "makes sampling repeatable (fresh for each request)"}, {0}, true},
 
     {{"allowed_local_media_path", "DIR", "the folder whose files a server's requests may read (none)"},
@@ -75,13 +77,12 @@ static const struct option {
     {{"interactive", NULL, NULL}, SWITCH, true},
 
     // vLLM's spellings of those above: see BUNDLED.
-    {{"mm_processor_kwargs", "JSON", NULL}, BUNDLE, false},
-    {{"media_io_kwargs", "JSON", NULL}, BUNDLE, false},
-    {{"override_generation_config", "JSON", NULL}, BUNDLE, false},
+    {{"mm_processor_kwargs", "JSON", NULL}, OBJECT, false},
+    {{"media_io_kwargs", "JSON", NULL}, OBJECT, false},
+    {{"override_generation_config", "JSON", NULL}, OBJECT, false},
 
     // Not built.
     {{"chat_template", "FILE", NULL}, UNSUPPORTED, false},
-    {{"default_chat_template_kwargs", "JSON", NULL}, UNSUPPORTED, false},
     {{"hf_overrides", "JSON", NULL}, UNSUPPORTED, false},
     {{"kv_cache_dtype", "DTYPE", NULL}, {.supported = "[\"auto\"]"}, false},
     {{"load_format", "FORMAT", NULL}, {.supported = "[\"auto\", \"safetensors\"]"}, false},
@@ -240,7 +241,8 @@ static json_t *parse_value(enum rule_type type, const char *text) {
         if (end != text && scale > 0 && isfinite(number * scale))
             return json_real(number * scale);
     }
-    return json_string_nocheck(text); // a path need not be UTF-8
+    json_t *object = type == RULE_OBJECT ? json_loads(text, JSON_REJECT_DUPLICATES, NULL) : NULL;
+    return object ? object : json_string_nocheck(text); // a path need not be UTF-8
 }
 
 // NAME=DIR, or vLLM's {"name": ..., "path": ..., "base_model_name": ...}, to the latter.
@@ -289,6 +291,13 @@ static bool set_value(qvl_options *options, const struct option *option, const c
     return store(options, &option->info, value) || fail_memory(err);
 }
 
+static bool is_bundle(const struct option *option) {
+    for (size_t i = 0; i < COUNT_OF(BUNDLED); i++)
+        if (past_name(BUNDLED[i].path, option->info.name))
+            return true;
+    return false;
+}
+
 // `path` is a bundle's name and then any keys, parted by dots.
 static bool set_bundled(qvl_options *options, const char *path, const char *text, struct error *err) {
     for (size_t i = 0; i < COUNT_OF(BUNDLED); i++)
@@ -319,8 +328,8 @@ static bool set_option(qvl_options *options, const char *spelling, const char *t
     const struct option *option = find_option(spelling);
     if (!option)
         return fail(err, ERROR_INVALID, "%s is not an option", spelling);
-    return option->rule.type == RULE_OBJECT ? set_bundled(options, spelling, text, err)
-                                            : set_value(options, option, spelling, text, err);
+    return is_bundle(option) ? set_bundled(options, spelling, text, err)
+                             : set_value(options, option, spelling, text, err);
 }
 
 bool qvl_options_set(qvl_options *options, const char *name, const char *value, qvl_error *err) {

@@ -52,7 +52,7 @@ bool reply_prepare(struct reply *reply, const qvl_engine *instance, enum request
                    const char *request, struct error *err) {
     reply->instance = instance;
     struct shape shape = {0};
-    json_t *body = schema_parse(request, kind, err);
+    json_t *body = instance_parse_request(instance, request, kind, err);
     bool ok = body && draw_id(reply, err) &&
               adapters_pick(instance, json_member(body, "model"), &reply->pick, err) &&
               params_read(&reply->params, instance, kind, body, err) &&

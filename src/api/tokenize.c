@@ -2,13 +2,12 @@
 #include "api/export.h"
 #include "api/inputs.h"
 #include "api/instance.h"
-#include "api/schema.h"
 
 // Parses a request, and checks that its model is loaded. Adapters share the base's tokenizer.
 static json_t *parse(const qvl_engine *instance, const char *request, enum request_kind kind,
                      struct error *err) {
     struct pick pick = {0};
-    json_t *body = schema_parse(request, kind, err);
+    json_t *body = instance_parse_request(instance, request, kind, err);
     bool ok = body && adapters_pick(instance, json_member(body, "model"), &pick, err);
     engine_release_adapter(pick.adapter);
     if (!ok)

@@ -34,3 +34,16 @@ def test_generation_config_vllm_leaves_out_the_checkpoints_sampling(qvl, checkpo
             )
 
     assert distinct_replies() == 1 < distinct_replies("--generation-config", "vllm")
+
+
+def test_default_template_variables_lie_under_the_requests(qvl, checkpoint):
+    def show_variables(draft):
+        draft.files["chat_template.jinja"] = "{{ a }} {{ b }} {{ messages[0].content }}"
+
+    flags = "--default-chat-template-kwargs", '{"a": "red", "b": "light"}'
+    with serving(qvl, checkpoint("qwen2", edit=show_variables), *flags) as server:
+        for given, text in ((None, "red light hello"), ({"a": "blue"}, "blue light hello")):
+            request = ask(model=None, chat_template_kwargs=given, return_token_ids=True)
+            tokens = server.call("/tokenize", {"prompt": text}).json["tokens"]
+            assert server.chat(request)["prompt_token_ids"] == tokens
+            assert server.call("/tokenize", request).json["tokens"] == tokens
