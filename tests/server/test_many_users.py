@@ -88,6 +88,26 @@ def test_five_turns_about_a_picture_encode_it_once_and_compute_only_what_is_new(
     assert server.metric("qvl:tower_runs_total") == 1
 
 
+def test_samples_share_one_prompts_pages(serve, qvl, model):
+    server = serve("--no-enable-prefix-caching", *kv_flags(qvl, model, 32768))
+    request = {"prompt_token_ids": [40] * 1000, "n": 8, "ignore_eos": True}
+    with closing(server.send(CHAT, request)):
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > 32)
+        held = server.metric("vllm:kv_cache_usage_perc") * 32768
+        assert held < 1000 + server.metric("vllm:generation_tokens_total") + 10 * PAGE_TOKENS
+
+
+def test_a_stream_moves_while_a_large_picture_is_encoded(serve):
+    server = serve("--max-pixels", 2048 * 2048, "--max-num-batched-tokens", 16)
+    with closing(server.send(CHAT, endless())):
+        server.wait_for_requests(running=1)
+        with closing(server.send(CHAT, ask(image_part(Image.new("RGB", (2048, 2048)))))):
+            wait_until(lambda: server.metric("qvl:tower_queries_total") == 1)
+            generated = server.metric("vllm:generation_tokens_total")
+            wait_until(lambda: server.metric("vllm:generation_tokens_total") > generated + 3)
+            assert server.metric("qvl:tower_runs_total") == 0
+
+
 def resident_bytes(server):
     return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
 
