@@ -159,7 +159,7 @@ static bool load_weights(qvl_engine *instance, struct error *err) {
         report_notice(&instance->reporter,
                       "this machine has a GPU, but this version of qvl uses only the CPU");
     instance->engine = engine_create(instance->folder, &instance->config, &instance->engine_options,
-                                     &instance->reporter, err);
+                                     &instance->plan, &instance->reporter, err);
     instance->created = time(NULL);
     return instance->engine && adapters_load_located(instance, err);
 }

@@ -98,8 +98,7 @@ static void *run(void *argument) {
 
 static bool start(struct engine *engine, const char *folder, const struct model_config *config,
                   const struct engine_options *options, const struct reporter *reporter, struct error *err) {
-    if (!engine_make_plan(config, options, &engine->plan, err) ||
-        !plan_check_fit(&engine->plan, options, err))
+    if (!plan_check_fit(&engine->plan, options, err))
         return false;
     engine->backend = cpu_create(plan_find_ops(options, err), engine->plan.threads, err);
     if (engine->backend)
@@ -114,13 +113,14 @@ static bool start(struct engine *engine, const char *folder, const struct model_
 }
 
 struct engine *engine_create(const char *folder, const struct model_config *config,
-                             const struct engine_options *options, const struct reporter *reporter,
-                             struct error *err) {
+                             const struct engine_options *options, const struct engine_plan *plan,
+                             const struct reporter *reporter, struct error *err) {
     struct engine *engine = calloc(1, sizeof *engine);
     if (!engine) {
         (void)fail_memory(err);
         return NULL;
     }
+    engine->plan = *plan;
     pthread_mutex_init(&engine->loader_lock, NULL);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
@@ -150,10 +150,6 @@ void engine_destroy(struct engine *engine) {
     pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
     free(engine);
-}
-
-const struct engine_plan *engine_plan(const struct engine *engine) {
-    return &engine->plan;
 }
 
 struct engine_stats engine_stats(struct engine *engine) {

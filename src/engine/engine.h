@@ -38,12 +38,12 @@ bool engine_make_plan(const struct model_config *config, const struct engine_opt
 
 struct engine;
 
+// `plan` comes from engine_make_plan, with the same config and options.
 struct engine *engine_create(const char *folder, const struct model_config *config,
-                             const struct engine_options *options, const struct reporter *reporter,
-                             struct error *err);
+                             const struct engine_options *options, const struct engine_plan *plan,
+                             const struct reporter *reporter, struct error *err);
 // Cancels what is still running, so every request gets its `ended` call first.
 void engine_destroy(struct engine *engine);
-const struct engine_plan *engine_plan(const struct engine *engine);
 
 // Counters run from the engine's start. The rest is as of its last step.
 struct engine_stats {
