@@ -96,6 +96,9 @@ static bool choose_device(qvl_engine *instance, struct error *err) {
     const qvl_options *options = &instance->options;
     instance->engine_options = (struct engine_options){
         .float32 = options_equal(options, "dtype", "float32") || options_equal(options, "dtype", "float"),
+        .quant = options_equal(options, "quant", "q8")   ? QUANT_Q8
+                 : options_equal(options, "quant", "q4") ? QUANT_Q4
+                                                         : QUANT_NONE,
         .kernel_tier = options_string(options, "kernel_tier"),
         .threads = (int)options_integer(options, "threads"),
         .max_model_len = options_integer(options, "max_model_len"),

@@ -32,6 +32,8 @@ static const struct option OPTIONS[] = {
      {.choices = "[\"auto\", \"cpu\", \"cuda\"]"}, false},
     {{"dtype", "auto|float32", "float32 is slower, and closest to the reference (auto)"},
      {.choices = "[\"auto\", \"bfloat16\", \"float16\", \"half\", \"float32\", \"float\"]"}, false},
+    {{"quant", "q8|q4", "round the weights to 8 or 4 bits as they load: smaller, faster, less exact (off)"},
+     {.choices = "[\"q8\", \"q4\"]"}, true},
     {{"threads", "N", "CPU threads (one for each core that qvl may use)"}, COUNT(1024), false},
     {{"kernel_tier", "TIER", "the CPU kernels to use, such as generic or avx2 (the best)"}, TEXT, true},
     {{"max_model_len", "N", "the most tokens in a prompt and its reply (what fits)"}, COUNT(INT32_MAX), true},
@@ -110,7 +112,6 @@ static const struct option OPTIONS[] = {
     {{"tokenizer_mode", "MODE", NULL}, {.supported = "[\"auto\", \"hf\", \"slow\"]"}, false},
     {{"task", "TASK", NULL}, {.supported = "[\"auto\", \"generate\"]"}, false},
     {{"runner", "RUNNER", NULL}, {.supported = "[\"auto\", \"generate\"]"}, false},
-    {{"quant", "MODE", NULL}, UNSUPPORTED, false},
     {{"quantization", "MODE", NULL}, UNSUPPORTED, false},
     
     {{"pipeline_parallel_size", "N", NULL}, ONE_RANK, false},

@@ -144,7 +144,7 @@ static const struct {
 // clang-format on
 
 // The engine's options that bear on a run, other than through its rows' digest or the device.
-static const char *const ENGINE_OPTIONS[] = {"max_model_len", "max_num_batched_tokens", "min_pixels",
+static const char *const ENGINE_OPTIONS[] = {"quant", "max_model_len", "max_num_batched_tokens", "min_pixels",
                                              "max_pixels"};
 
 const struct option *training_option_find(const char *spelling) {
@@ -239,6 +239,8 @@ static bool check_together(const qvl_options *options, struct error *err) {
         {validates && !is_set(options, "val_data"), "--val-every and --val-before-train need --val-data"},
         {options_integer(options, "lora_rank") == 0 && is_set(options, "lora_target"),
          "--lora-target picks an adapter's modules, and --lora-rank 0 trains no adapter"},
+        {options_integer(options, "lora_rank") == 0 && is_set(options, "quant"),
+         "--quant would round away what --lora-rank 0 learns: train an adapter, or leave --quant out"},
         {(options_integer(options, "lora_rank") == 0 || is_set(options, "adapter")) &&
              is_set(options, "lora_exclude"),
          "--lora-exclude is for a new adapter, so it goes with neither --lora-rank 0 nor --adapter"},

@@ -29,12 +29,13 @@ static void print_model(const json_t *report) {
                    ? "fits the model"
                    : "readable; matching it needs the model's weights");
     }
+    const char *precision = *string(report, "quant") ? "quant" : "dtype";
     if (*string(plan, "gpu"))
-        printf("Engine   device %s (%s), dtype %s\n", string(report, "device"), string(plan, "gpu"),
-               string(report, "dtype"));
+        printf("Engine   device %s (%s), %s %s\n", string(report, "device"), string(plan, "gpu"), precision,
+               string(report, precision));
     else
-        printf("Engine   device %s, dtype %s, %s kernels, threads %lld\n", string(report, "device"),
-               string(report, "dtype"), string(plan, "kernel_tier"), integer(plan, "threads"));
+        printf("Engine   device %s, %s %s, %s kernels, threads %lld\n", string(report, "device"), precision,
+               string(report, precision), string(plan, "kernel_tier"), integer(plan, "threads"));
     long long ranks = integer(plan, "tensor_parallel_size"), replicas = integer(plan, "data_parallel_size");
     if (ranks * replicas > 1)
         printf("Ranks    %lld: %lld for each copy of the model; limits are a copy's, and memory a rank's\n",

@@ -26,8 +26,10 @@ static bool start(struct engine *engine, const char *folder, const struct model_
         !name_checkpoint(&engine->version, folder, err))
         return false;
     engine->model = model_open(folder, config, err);
-    if (engine->model)
-        engine->live = live_create(engine->model, options->staging, options->staging_folder, err);
+    if (!engine->model)
+        return false;
+    model_quantise(engine->model, options->quant);
+    engine->live = live_create(engine->model, options->staging, options->staging_folder, err);
     if (!engine->live || !orders_load(engine, reporter, err))
         return false;
     for (; engine->running_threads < engine->plan.replicas; engine->running_threads++) {

@@ -17,6 +17,7 @@ enum device {
 struct engine_options {
     enum device device;
     bool float32;            // float32 arithmetic and cache throughout
+    enum quant quant;        // of the base model's matrices
     const char *kernel_tier; // "generic", "avx2", "avx512" or "neon"; by default the best
     int threads;
     int64_t max_model_len;

@@ -210,6 +210,8 @@ bool engine_make_plan(const struct model_config *config, const struct engine_opt
     struct model *model = ops->is_device && options->folder ? model_open(options->folder, config, err) : NULL;
     if (!model)
         model = model_describe(config, err);
+    if (model)
+        model_quantise(model, options->quant);
     bool ok = model && plan_memory(plan, model, ops, options, err);
     model_destroy(model);
     return ok;
@@ -248,8 +250,9 @@ bool plan_check_fit(const struct engine_plan *plan, const struct engine_options 
     if (plan->weight_bytes > plan->machine_bytes)
         return fail(err, ERROR_MEMORY, "the weights need %.1f GB, and this process may use %.1f GB; %s",
                     weights, machine,
-                    options->float32 ? "leave out --dtype float32, or pick a smaller model"
-                                     : "pick a smaller model");
+                    options->float32             ? "leave out --dtype float32, or pick a smaller model"
+                    : options->quant != QUANT_Q4 ? "use --quant q4, or pick a smaller model"
+                                                 : "pick a smaller model");
     bool was_asked = options->max_model_len || options->kv_cache_memory_bytes;
     if (was_asked && plan->weight_bytes + plan->kv_bytes > plan->machine_bytes)
         return fail(

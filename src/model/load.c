@@ -26,6 +26,17 @@ struct model *model_open(const char *folder, const struct model_config *config, 
     return NULL;
 }
 
+void model_quantise(struct model *model, enum quant quant) {
+    for (int64_t i = 0; i < manifest_count(&model->manifest); i++) {
+        struct matrix *matrix = manifest_weight(&model->manifest, i)->matrix;
+        if (!matrix || matrix->shape.is_whole) // a router is small, and its errors change the experts
+            continue;
+        // The errors of these two reach the logits, or every patch, with nothing to average them out.
+        bool is_delicate = matrix == &model->decoder.head || matrix == &model->tower.patch;
+        matrix->shape.quant = is_delicate && quant == QUANT_Q4 ? QUANT_Q8 : quant;
+    }
+}
+
 static void free_embedding(struct model *model) {
     const struct ops *ops = model->backend->ops;
     (model->embedding_is_on_host ? ops->free_host : ops->free)(model->backend, model->embedding_memory);

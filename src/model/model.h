@@ -75,6 +75,8 @@ struct model_size {
 // A model with its manifest, and `sources` (sources.h) that are all empty. Opening it fills them; a
 // caller without files may instead point their views at memory that outlasts the model.
 struct model *model_describe(const struct model_config *config, struct error *err);
+// Chooses how each matrix is packed. It comes before the model is measured or allocated.
+void model_quantise(struct model *model, enum quant quant);
 // Whole layers are offloaded, the decoder's and then the tower's, until they hold `offload_bytes`.
 // The embedding counts as bfloat16 unless the model's sources say otherwise.
 struct model_size model_measure(const struct model *model, const struct ops *ops, int64_t offload_bytes);

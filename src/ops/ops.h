@@ -13,6 +13,8 @@
 // weight's shape and from absolute key positions, never from the number of rows or threads.
 #pragma once
 
+#include <stddef.h>
+
 #include "base/dtype.h"
 #include "base/error.h"
 #include "ops/picks.h"
@@ -39,13 +41,26 @@ struct view {
     int64_t row_stride, column_stride;
 };
 
+// How coarsely a matrix is packed. The layout is each back end's own.
+enum quant {
+    QUANT_NONE,
+    QUANT_Q8,
+    QUANT_Q4,
+};
+
+// "q8" or "q4", or NULL for none.
+static inline const char *quant_name(enum quant quant) {
+    return quant == QUANT_Q8 ? "q8" : quant == QUANT_Q4 ? "q4" : NULL;
+}
+
 // One or more weights with the same input, stacked so that one product serves them all.
 struct matrix_shape {
     int64_t inputs;
     int parts;
     int64_t part_rows[MATRIX_MAX_PARTS];
-    bool gated;    // two equal parts, gate then up, which give one output: activation(gate) * up
-    bool is_whole; // too small to be worth splitting among ranks
+    bool gated;       // two equal parts, gate then up, which give one output: activation(gate) * up
+    bool is_whole;    // too small to be worth splitting among ranks
+    enum quant quant; // never with float32 arithmetic
 };
 
 struct matrix {

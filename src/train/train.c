@@ -107,8 +107,10 @@ static struct feeder *open_feeder(const struct run *run, const struct dataset *d
 static bool open_model(struct run *run, struct error *err) {
     const struct train_settings *settings = run->settings;
     run->model = model_open(settings->folder, settings->rows.prompts->config, err);
-    if (run->model)
-        run->backend = plan_create_backend(run->budget.ops, run->budget.engine.threads, err);
+    if (!run->model)
+        return false;
+    model_quantise(run->model, settings->engine->quant);
+    run->backend = plan_create_backend(run->budget.ops, run->budget.engine.threads, err);
     if (run->backend &&
         model_pack(run->model, run->backend, settings->engine->offload_bytes, settings->reporter, err))
         run->trainable =

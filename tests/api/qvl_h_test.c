@@ -45,7 +45,7 @@ TEST(options_are_checked_as_they_are_set) {
     assert_true(qvl_options_set(options, "max_model_len", "2K", &err));
     assert_false(qvl_options_set(options, "--threads", "many", &err));
     assert_string_equal(err.message, "--threads must be an integer from 1 to 1024, not \"many\"");
-    assert_false(qvl_options_set(options, "quant", "q4", &err));
+    assert_false(qvl_options_set(options, "quantization", "awq", &err));
     assert_int_equal(err.status, QVL_ERROR_UNSUPPORTED);
     assert_false(qvl_options_set(options, "colour", "red", NULL));
 

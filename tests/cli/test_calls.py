@@ -33,7 +33,7 @@ def model(checkpoint):
         ("run two words", 2, "more than one prompt"),
         ("run here.txt", 2, "here.txt is a file, not a prompt"),
         ("run", 2, "there is no prompt"),
-        ("run hi --quant q4", 2, "not supported by this version"),
+        ("run hi --quantization awq", 2, "not supported by this version"),
         ("run hi --device tpu", 2, "--device must be one of"),
         ("run hi --gpu-memory-utilization 0", 2, "--gpu-memory-utilization must be"),
         ("run hi --device cuda", 1, "--device cuda: "),
