@@ -36,8 +36,9 @@ bool transfer_run(const struct transfer *transfer, struct pool **pool, int threa
     atomic_bool has_failed = false;
     struct job job = {transfer, &has_failed, err};
     int64_t tasks = ceil_div(transfer->bytes, TASK_BYTES);
-    if (tasks == 1) {
-        transfer_part(&job, 0, 0);
+    if (tasks == 1 || threads == 1) {
+        for (int64_t task = 0; task < tasks; task++)
+            transfer_part(&job, task, 0);
         return !has_failed;
     }
     *pool = *pool ? *pool : pool_create(threads, err);
