@@ -60,6 +60,13 @@ def test_28_query_and_4_key_heads_on_3_4_and_8_ranks(qvl, checkpoint, requests, 
 
 
 @pytest.mark.usefixtures("plain_build")
+def test_gathers_of_several_megabytes(qvl, checkpoint):
+    model = checkpoint("qwen3_vl", text={"intermediate_size": 5000})
+    request = [ask(text("Many rows. " * 100), prompt_logprobs=1, max_tokens=1)]
+    assert bits(qvl.batch(model, request, "-tp", 3)) == bits(qvl.batch(model, request))
+
+
+@pytest.mark.usefixtures("plain_build")
 def test_float32_and_replaced_modules(qvl, checkpoint, requests, tmp_path):
     saved = ["lm_head", "embed_tokens", "merger"]
     model = checkpoint("qwen3_vl")

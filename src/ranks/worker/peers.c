@@ -10,7 +10,8 @@ enum {
 struct mpi_peers {
     struct peers peers;
     MPI_Comm group;
-    MPI_Request requests[]; // two for each peer
+    struct mailbox *mailbox; // or NULL
+    MPI_Request requests[];  // two for each peer
 };
 
 // A peer's columns of every row, which MPI copies straight from their place, or to it.
@@ -24,6 +25,10 @@ static MPI_Datatype describe_columns(const struct gather_args *args, int peer) {
 
 static void gather(struct peers *peers, const struct gather_args *args) {
     struct mpi_peers *mpi = (struct mpi_peers *)peers;
+    if (mpi->mailbox) {
+        mailbox_gather(mpi->mailbox, args);
+        return;
+    }
     MPI_Datatype own = describe_columns(args, peers->own);
     int count = 0;
     for (int step = 1; step < peers->count; step++) {
@@ -56,6 +61,7 @@ static void exchange(struct peers *peers, const struct parcel *out, const struct
 }
 
 static void destroy(struct peers *peers) {
+    mailbox_destroy(((struct mpi_peers *)peers)->mailbox);
     free(peers);
 }
 
@@ -78,5 +84,6 @@ struct peers *peers_create(struct backend *backend, MPI_Comm *group, bool uses_g
     struct mpi_peers *mpi = rank_require(malloc(sizeof *mpi + 2 * (size_t)count * sizeof(MPI_Request)));
     mpi->peers = (struct peers){own, count, gather, exchange, destroy};
     mpi->group = *group;
+    mpi->mailbox = mailbox_create(*group);
     return &mpi->peers;
 }

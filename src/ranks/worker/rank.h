@@ -49,6 +49,8 @@ enum patience {
 };
 
 void wait_for_requests(MPI_Request *requests, int count);
+// For a counter that another process raises.
+void wait_for_count(const atomic_int_least64_t *counter, int64_t least);
 // Returns its size.
 int wait_for_message(MPI_Message *message, int source, int tag, enum patience patience);
 void wait_for_barrier(MPI_Comm group);
@@ -56,6 +58,13 @@ void wait_for_barrier(MPI_Comm group);
 bool wait_for_any(MPI_Comm group, bool is_true);
 // Gives every rank's `bytes`, in order.
 void wait_for_each(MPI_Comm group, void *all, const void *own, int bytes);
+
+// mailbox.c. Every rank of the group makes each call.
+
+// NULL unless the group has several ranks, all on one machine.
+struct mailbox *mailbox_create(MPI_Comm group);
+void mailbox_destroy(struct mailbox *mailbox);
+void mailbox_gather(struct mailbox *mailbox, const struct gather_args *args);
 
 // peers.c
 

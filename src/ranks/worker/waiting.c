@@ -31,6 +31,13 @@ void wait_for_requests(MPI_Request *requests, int count) {
     watch_set_busy(true);
 }
 
+void wait_for_count(const atomic_int_least64_t *counter, int64_t least) {
+    watch_set_busy(false);
+    for (double start = clock_seconds(); atomic_load(counter) < least;)
+        pause_since(start, COLLECTIVE_S);
+    watch_set_busy(true);
+}
+
 int wait_for_message(MPI_Message *message, int source, int tag, enum patience patience) {
     double start = clock_seconds();
     MPI_Status status;
