@@ -1,6 +1,6 @@
 #include "engine/drafter.h"
 
-#include <string.h>
+#include "ops/cpu/cpu.h"
 
 enum {
     // Past this, a CPU's step is bound by arithmetic, and a drafted row costs as much as a certain one.
@@ -11,9 +11,8 @@ enum {
 };
 
 // A further row shares the step's read of the weights, but for experts of its own, and adds its arithmetic.
-// The shares of that were measured on the AVX2 and generic tiers: see docs/speed.md.
 static double row_cost(const struct decoder_config *config, const char *kernel_tier) {
-    double arithmetic = strcmp(kernel_tier, "generic") == 0 ? 0.75 : 0.125;
+    double arithmetic = cpu_find_tier(kernel_tier, &(struct error){})->row_cost;
     double weights = decoder_cost(config, 1) / 2 + (double)config->vocab_size * config->hidden, experts = 0;
     for (int i = 0; i < config->layers; i++)
         if (config->is_sparse[i])

@@ -8,6 +8,7 @@ struct cpu_tier {
     const char *name;
     bool (*is_supported)(void);
     const struct ops *int16, *float32;
+    double row_cost; // the arithmetic of a further row, as a share of a step of one
 };
 
 // `name` is NULL for the best tier that this processor runs.

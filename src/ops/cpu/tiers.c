@@ -4,7 +4,8 @@
 #include "ops/cpu/cpu.h"
 
 #define DECLARE_TIER(name) extern const struct ops ops_##name##_int16, ops_##name##_float32
-#define TIER(name, is_supported) {#name, is_supported, &ops_##name##_int16, &ops_##name##_float32}
+#define TIER(name, is_supported, row_cost)                                                                   \
+    {#name, is_supported, &ops_##name##_int16, &ops_##name##_float32, row_cost}
 
 DECLARE_TIER(generic);
 DECLARE_TIER(avx2);
@@ -26,15 +27,15 @@ static bool has_avx512(void) {
 }
 #endif
 
-// Best first.
+// Best first. A row's cost was measured on avx2 and generic, and the other tiers take the former's.
 static const struct cpu_tier tiers[] = {
 #if defined(__x86_64__)
-    TIER(avx512, has_avx512),
-    TIER(avx2, has_avx2),
+    TIER(avx512, has_avx512, 0.125),
+    TIER(avx2, has_avx2, 0.125),
 #elif defined(__aarch64__)
-    TIER(neon, always),
+    TIER(neon, always, 0.125),
 #endif
-    TIER(generic, always),
+    TIER(generic, always, 0.75),
 };
 
 const struct cpu_tier *cpu_find_tier(const char *name, struct error *err) {
