@@ -30,11 +30,12 @@ static const struct attention_case cases[] = {
     {{1, 1, 32}, {260}, false, false, .deviation = 1e-3f},
     {{3, 3, 10}, {37, 1}, false, true, .deviation = 1},
 
-    // Long contexts, which a device splits into segments when it has few rows.
+    // Long contexts, whose keys are shared out when there are few rows.
     {{8, 1, 128}, {1130}, true, true, 1, .tail = 18},
     {{7, 1, 64}, {1030, 520}, true, false, 2, .tail = 12},
     {{1, 1, 72}, {1101}, false, false, 1, .tail = 20},
     {{2, 1, 16}, {1, 33, 129, 257, 385, 513, 769, 1025}, true, true, 1, .tail = 3},
+    {{2, 1, 16}, {3075, 2050}, true, false, 2, .tail = 5},
     {{4, 2, 18}, {1, 2, 30, 62}, true, false, 1, .tail = 2, .copies = 5},
 };
 

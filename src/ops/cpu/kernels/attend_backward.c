@@ -268,7 +268,7 @@ static void weigh_keys(struct task *task, int64_t owner, int64_t vectors, struct
         vf *scores = task->products[0][row], *dweights = task->products[1][row], total = {};
         float max = softmaxes[row].max, mean = softmaxes[row].mean;
         for (int64_t i = 0; i < vectors; i++) {
-            vf weight = vf_exp2(scores[i] - max);
+            vf weight = vf_exp2_weight(scores[i] - max);
             total += weight;
             scores[i] = weight * ((dweights[i] - mean) * task->block.scales[0][i]);
         }
@@ -328,7 +328,7 @@ static void weigh_queries(struct task *task, int64_t key, int64_t first, int64_t
     for (int row = 0; row < TILE_ROWS; row++) {
         vf *scores = task->products[0][row], *dweights = task->products[1][row];
         for (int64_t i = 0; i < vectors; i++) {
-            vf weight = vf_exp2(scores[i] - block->maxes[i]);
+            vf weight = vf_exp2_weight(scores[i] - block->maxes[i]);
             scores[i] = weight * ((dweights[i] - block->means[i]) * block->scales[0][i]);
             dweights[i] = weight * block->scales[1][i];
         }

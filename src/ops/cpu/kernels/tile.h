@@ -80,10 +80,8 @@ INLINE void encode(word *to, const vf *values, int64_t count, float factor) {
 // and NaN or infinite when a value is.
 
 // `squares` holds the values' squares, summed lane by lane. The tiny addend covers any that underflowed.
-INLINE float encode_with_squares(word *to, const vf *values, int64_t count, vf squares) {
-    float scale = KERNEL_INT16 ? sqrtf(vf_sum(squares) + 1e-34f) * (1.0f / ENCODED_LENGTH) : 1;
-    encode(to, values, count, 1 / scale);
-    return scale;
+INLINE float length_scale(vf squares) {
+    return KERNEL_INT16 ? sqrtf(vf_sum(squares) + 1e-34f) * (1.0f / ENCODED_LENGTH) : 1;
 }
 
 INLINE float encode_by_length(word *to, const vf *values, int64_t count) {
@@ -92,7 +90,9 @@ INLINE float encode_by_length(word *to, const vf *values, int64_t count) {
         even = vf_fma(values[i], values[i], even);
         odd = vf_fma(values[i + 1], values[i + 1], odd);
     }
-    return encode_with_squares(to, values, count, even + odd);
+    float scale = length_scale(even + odd);
+    encode(to, values, count, 1 / scale);
+    return scale;
 }
 
 // The largest magnitude so far, lane by lane. It starts as zeros.

@@ -66,20 +66,38 @@ INLINE vf vf_abs(vf x) {
     return (vf)((vi)x & INT32_MAX);
 }
 
-// 2^x for x <= 0, within 2e-7; NaN stays NaN. It stops at 2^-48, which is far below what a float32
+// 2^x is `power` times 2^rest, where |rest| <= 1/2. It stops at 2^-48, which is far below what a float32
 // sum that holds a 1 can notice, and keeps slow denormals out of the products that follow.
-INLINE vf vf_exp2(vf x) {
+struct exponent {
+    vf power, rest;
+};
+
+INLINE struct exponent split_exponent(vf x) {
     // Adding this rounds x, and leaves round(x) + 127 in the low bits, ready to become an exponent.
     const float magic = 12582912.0f + 127;
     x = vf_max(vf_splat(-48), x);
     vf shifted = x + magic;
-    vf rest = x - (shifted - magic);
-    vf power = vf_fma(vf_splat(1.32647272e-3f), rest, vf_splat(9.67151281e-3f));
-    power = vf_fma(power, rest, vf_splat(5.55073374e-2f));
-    power = vf_fma(power, rest, vf_splat(2.40222421e-1f));
-    power = vf_fma(power, rest, vf_splat(6.93146978e-1f));
-    power = vf_fma(power, rest, vf_splat(1));
-    return power * (vf)((vu)shifted << 23);
+    return (struct exponent){(vf)((vu)shifted << 23), x - (shifted - magic)};
+}
+
+// 2^x for x <= 0, within 2e-7; NaN stays NaN.
+INLINE vf vf_exp2(vf x) {
+    struct exponent split = split_exponent(x);
+    vf series = vf_fma(vf_splat(1.32647272e-3f), split.rest, vf_splat(9.67151281e-3f));
+    series = vf_fma(series, split.rest, vf_splat(5.55073374e-2f));
+    series = vf_fma(series, split.rest, vf_splat(2.40222421e-1f));
+    series = vf_fma(series, split.rest, vf_splat(6.93146978e-1f));
+    return vf_fma(series, split.rest, vf_splat(1)) * split.power;
+}
+
+// The same for attention's weights. In int16 it is within 8e-5, which is finer than the values they weigh.
+INLINE vf vf_exp2_weight(vf x) {
+    if (!KERNEL_INT16)
+        return vf_exp2(x);
+    struct exponent split = split_exponent(x);
+    vf series = vf_fma(vf_splat(5.51716695e-2f), split.rest, vf_splat(2.42611125e-1f));
+    series = vf_fma(series, split.rest, vf_splat(6.93260986e-1f));
+    return vf_fma(series, split.rest, vf_splat(9.99928073e-1f)) * split.power;
 }
 
 INLINE vf vf_sigmoid(vf x) {
