@@ -1,6 +1,6 @@
 """Same bits through the program, at true width: however a request is run, it gives what it gives alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,13 @@ from parity import cases
 from support.media import write_picture
 from support.program import Json
 
-SHAPES = ["Qwen3-VL-30B-A3B", "Qwen3-VL-8B"]
+# Name: shape and mode.
+SUBJECTS = {
+    "bits wide 30B-A3B": ("Qwen3-VL-30B-A3B", "--dtype=auto"),
+    "bits wide 30B-A3B q8": ("Qwen3-VL-30B-A3B", "--quant=q8"),
+    "bits wide 8B": ("Qwen3-VL-8B", "--dtype=auto"),
+    "bits wide 8B q4": ("Qwen3-VL-8B", "--quant=q4"),
+}
 WIDEST = 256
 COMPARED_CHOICES = 2  # a choice's noise does not depend on `n`
 TOKENS = 40
@@ -43,9 +49,9 @@ def write_requests(folder: Path) -> list[Json]:
     ]
 
 
-def ask(context: Context, checkpoint: Path, requests: list[Json], flags: list[object]) -> list[Json]:
+def ask(context: Context, checkpoint: Path, mode: str, requests: list[Json], *flags: object) -> list[Json]:
     replies = context.qvl.batch(
-        checkpoint, requests, "--device", context.device, *SMALL_CACHE, *flags, status=None
+        checkpoint, requests, "--device", context.device, mode, *SMALL_CACHE, *flags, status=None
     )
     for reply in replies:
         if "error" in reply:
@@ -67,7 +73,7 @@ def first_difference(alone: list[Json], other: list[Json]) -> str:
     return ""
 
 
-def score_difference(context: Context, checkpoint: Path, requests: list[Json], alone: list[Json]) -> str:
+def score_difference(run: Callable[..., list[Json]], requests: list[Json], alone: list[Json]) -> str:
     scoring = [
         {
             "prompt_token_ids": reply["prompt_token_ids"] + reply["choices"][0]["token_ids"],
@@ -77,7 +83,7 @@ def score_difference(context: Context, checkpoint: Path, requests: list[Json], a
         }
         for request, reply in zip(requests, alone, strict=True)
     ]
-    for request, (reply, scored) in enumerate(zip(alone, ask(context, checkpoint, scoring, []), strict=True)):
+    for request, (reply, scored) in enumerate(zip(alone, run(scoring), strict=True)):
         rows = zip(draws(reply["choices"][0]), scored["prompt_logprobs"][-TOKENS:], strict=True)
         for at, ((token, drawn), row) in enumerate(rows):
             if drawn["logprob"] != row[str(token)]["logprob"]:
@@ -87,22 +93,22 @@ def score_difference(context: Context, checkpoint: Path, requests: list[Json], a
     return ""
 
 
-def check(shape: str, context: Context) -> Iterator[Row]:
+def check(name: str, shape: str, mode: str, context: Context) -> Iterator[Row]:
     from gpu_check.checkpoints import write_large_checkpoint
 
     checkpoint = write_large_checkpoint(
         context.scratch / "model", wide_family(shape, context), context.device
     )
-    requests = write_requests(context.scratch)
+    requests, run = write_requests(context.scratch), partial(ask, context, checkpoint, mode)
 
     def sample(choices: list[int], flags: list[object]) -> list[Json]:
         counted = [request | {"n": n} for request, n in zip(requests, choices, strict=True)]
-        return ask(context, checkpoint, counted, flags)
+        return run(counted, *flags)
 
     def difference(way: str) -> str:
         try:
             if way == "scored":
-                return score_difference(context, checkpoint, requests, alone)
+                return score_difference(run, requests, alone)
             return first_difference(alone, sample(*WAYS[way]))
         except Exception as error:
             return describe_failure(way, error).detail
@@ -113,7 +119,7 @@ def check(shape: str, context: Context) -> Iterator[Row]:
     faults = [f"{way}: {fault}" for way, fault in differences.items() if fault]
     print(*faults, sep="\n")
     summary = " = ".join(["alone", *ways])
-    yield Row(f"bits wide {shape}", "FAIL" if faults else "ok", "; ".join(faults) or summary)
+    yield Row(name, "FAIL" if faults else "ok", "; ".join(faults) or summary)
 
 
-JOBS = [*(Job(f"bits wide {shape}", partial(check, shape), 200) for shape in SHAPES), PROBE_JOB]
+JOBS = [*(Job(name, partial(check, name, *subject), 200) for name, subject in SUBJECTS.items()), PROBE_JOB]

@@ -18,6 +18,7 @@ from support.media import write_picture
 from support.program import Json
 
 TIMED_SHAPES = ["Qwen3-VL-8B", "Qwen3-VL-30B-A3B"]
+QUANT_SHAPE = "Qwen3-VL-8B"
 PROGRAM_SHAPE = "Qwen3-VL-2B"
 PUBLISHED_TOKENS = 151669
 
@@ -61,8 +62,9 @@ def workloads(context: Context) -> list[str]:
     return judged + (["decode-8:tokens=32", "tower-448"] if context.is_rehearsal else others)
 
 
-def judge(context: Context, shape: str, line: Json) -> Row:
+def judge(context: Context, shape: str, quant: str, line: Json) -> Row:
     workload = line["workload"].partition(":")[0]
+    name = row_name(shape, f"{quant} {workload}".strip())
     is_dense = "num_experts" not in SHAPES[shape].text
     detail, target, share = f"{line['seconds']:.3g} s", None, None
     if workload.startswith("decode"):
@@ -81,19 +83,20 @@ def judge(context: Context, shape: str, line: Json) -> Row:
         detail += f", {line['preemptions']:.0f} preemptions"
     if "library_products" in line and workload in ("tower", "prefill"):
         detail += ", with cuBLASLt"
-    if share and target and workload in ("decode", "tower", "prefill"):
-        return Row(row_name(shape, workload), against(share, target), f"{detail} (target {target:.0%})", line)
-    return Row(row_name(shape, workload), "", detail, line)
+    if share and target and not quant and workload in ("decode", "tower", "prefill"):
+        return Row(name, against(share, target), f"{detail} (target {target:.0%})", line)
+    return Row(name, "", detail, line)
 
 
-def time_engine(shape: str, context: Context) -> Iterator[Row]:
+def time_engine(shape: str, quant: str, context: Context) -> Iterator[Row]:
     folder = write_metadata(context.scratch / "model", timed_family(shape, context))
-    command = [context.programs / "engine_bench", "--device", context.device, folder, *workloads(context)]
+    work = ["--quant", quant, "decode", "decode-32:tokens=64", "prefill"] if quant else workloads(context)
+    command = [context.programs / "engine_bench", "--device", context.device, folder, *work]
     print("$", *command)
     with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or ():
             print(line, end="")
-            yield judge(context, shape, json.loads(line))
+            yield judge(context, shape, quant, json.loads(line))
     if process.returncode != 0:
         said = [line for line in context.log.read_text().splitlines() if line.startswith("engine_bench:")]
         raise RuntimeError(f"status {process.returncode}: {' '.join(said)}")
@@ -180,7 +183,11 @@ def time_peer(shape: str, context: Context) -> Iterator[Row]:
 
 ENGINE_JOBS = [
     Job("ceilings", time_ceilings, 40, "cut", "skipped"),
-    *(Job(row_name(shape, "speed"), partial(time_engine, shape), 100, "cut") for shape in TIMED_SHAPES),
+    *(Job(row_name(shape, "speed"), partial(time_engine, shape, ""), 100, "cut") for shape in TIMED_SHAPES),
+    *(
+        Job(row_name(QUANT_SHAPE, f"{quant} speed"), partial(time_engine, QUANT_SHAPE, quant), 30, "cut")
+        for quant in ("q8", "q4")
+    ),
 ]
 PEER_JOBS = [
     Job(row_name(shape, "transformers"), partial(time_peer, shape), 120, "cut", "skipped")

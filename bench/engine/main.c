@@ -23,6 +23,7 @@ static const char usage[] =
     "\n"
     "  --device cpu|cuda      by default cuda\n"
     "  --float32\n"
+    "  --quant q8|q4\n"
     "  --runs N               by default 3\n"
     "  --kv-cache-gb N\n"
     "  --cpu-offload-gb N\n"
@@ -159,6 +160,10 @@ static bool parse_option(struct call *call, int letter, struct error *err) {
     case 'f':
         call->options.float32 = true;
         return true;
+    case 'q':
+        call->options.quant = strcmp(optarg, quant_name(QUANT_Q4)) == 0 ? QUANT_Q4 : QUANT_Q8;
+        return strcmp(optarg, quant_name(call->options.quant)) == 0 ||
+               fail(err, ERROR_INVALID, "--quant is q8 or q4");
     case 'r':
         return parse_number(optarg, strlen(optarg), 1, MAX_RUNS, &call->runs, err);
     case 'k':
@@ -178,6 +183,7 @@ static bool parse_option(struct call *call, int letter, struct error *err) {
 static bool parse_call(struct call *call, int argc, char **argv, struct error *err) {
     static const struct option options[] = {{"device", required_argument, NULL, 'd'},
                                             {"float32", no_argument, NULL, 'f'},
+                                            {"quant", required_argument, NULL, 'q'},
                                             {"runs", required_argument, NULL, 'r'},
                                             {"kv-cache-gb", required_argument, NULL, 'k'},
                                             {"cpu-offload-gb", required_argument, NULL, 'o'},
@@ -286,6 +292,7 @@ static bool run_setting(const struct call *call, const struct setting *setting, 
 
 static bool load(struct model *model, struct backend *backend, const struct engine_options *options,
                  const struct engine_plan *plan, struct error *err) {
+    model_quantise(model, options->quant);
     double began = clock_seconds();
     if (!model_pack(model, backend, options->offload_bytes, NULL, err))
         return false;

@@ -43,8 +43,6 @@ bool engine_choose_device(struct engine_options *options, const char *asked, con
         return fail(err, ERROR_INVALID, "--quant rounds the weights, so it cannot go with --dtype float32");
     if (!choose_kind(options, asked, reporter, err))
         return false;
-    if (options->quant && options->device == DEVICE_CUDA)
-        return fail(err, ERROR_UNSUPPORTED, "--quant is not supported with --device cuda");
     if (!has_ranks(options))
         return true;
     const struct ops *local = plan_find_ops(options, err);

@@ -102,7 +102,7 @@ static int64_t plan_gpu(const struct planner *planner, const struct cuda_device 
     int64_t modest = tower_bytes(config, planner->ops, LEAST_PLANNED_PIXELS);
     int64_t largest =
         tower_bytes(config, planner->ops, INT64_MAX) + feature_bytes(config, plan->max_num_batched_tokens);
-    plan->activation_bytes += cuda_scratch_bytes() + modest;
+    plan->activation_bytes += cuda_scratch_bytes(options->quant) + modest;
     int64_t spare = plan->machine_bytes - fixed_bytes(plan) - planner->least_pages * planner->page_bytes;
     if (spare >= 0)
         plan->activation_bytes += MIN(largest - modest, spare / 3);

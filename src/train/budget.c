@@ -110,7 +110,8 @@ bool budget_make(struct budget *budget, const struct train_settings *settings,
         return false;
 
     bool is_device = budget->ops->is_device;
-    budget->scratch_bytes = is_device ? cuda_scratch_bytes() : cpu_scratch_bytes(budget->engine.threads);
+    budget->scratch_bytes =
+        is_device ? cuda_scratch_bytes(settings->engine->quant) : cpu_scratch_bytes(budget->engine.threads);
     budget->picture_bytes = picture_bytes(settings, rows);
     budget->learner = plan_learner(budget, settings, rows);
     budget->scratch_bytes += rank_buffer_bytes(budget, config);

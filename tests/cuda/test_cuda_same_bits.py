@@ -15,11 +15,16 @@ from support.vocabulary import TOKEN_IDS
 
 
 @pytest.mark.parametrize(
-    ("card", "family", "dtype"),
-    [("gpu", "qwen3_vl_moe", "auto"), ("gpu", "qwen3_vl", "float32"), ("ampere", "qwen2_5_vl", "auto")],
+    ("card", "family", "mode"),
+    [
+        ("gpu", "qwen3_vl_moe", "--dtype=auto"),
+        ("gpu", "qwen3_vl", "--dtype=float32"),
+        ("gpu", "qwen3_vl_moe", "--quant=q4"),
+        ("ampere", "qwen2_5_vl", "--dtype=auto"),
+    ],
     indirect=["card"],
 )
-def test_batch_mates_chunks_and_cache_hits_change_no_bit(card, checkpoint, pictures, video, family, dtype):
+def test_batch_mates_chunks_and_cache_hits_change_no_bit(card, checkpoint, pictures, video, family, mode):
     requests = [
         ask(text("Before"), pictures[0], text("after. " * 5), prompt_logprobs=1),
         ask(text("Only text, after a picture."), n=3),
@@ -28,7 +33,7 @@ def test_batch_mates_chunks_and_cache_hits_change_no_bit(card, checkpoint, pictu
     ]
 
     def run(*flags):
-        return card.batch(checkpoint(family), requests, "--dtype", dtype, *flags)
+        return card.batch(checkpoint(family), requests, mode, *flags)
 
     alone = bits(run(*ALONE))
     assert bits(run()) == alone

@@ -1,8 +1,9 @@
 set(checks attention.c backward_attention.c backward_products.c backward_rows.c experts.c linear.c memory.c numbers.c
-           optimizer.c pick.c product.c results.c rows.c shapes.c shards.c steps.c timing.c transfers.c verdicts.c)
+           optimizer.c pick.c product.c quantised.c results.c rows.c shapes.c shards.c steps.c timing.c transfers.c
+           verdicts.c)
 qvl_probe(check_ops ops)
 if(qvl_cuda)
-  target_sources(check_ops PRIVATE ${checks} cuda.c peers.c timing_cuda.c)
+  target_sources(check_ops PRIVATE ${checks} cuda.c cuda_codes.c peers.c timing_cuda.c)
 else()
   target_sources(check_ops PRIVATE ${checks} no_cuda.c)
 endif()
@@ -38,3 +39,5 @@ ExternalProject_Add(check_ops_aarch64
   BUILD_ALWAYS ON
   INSTALL_COMMAND "")
 add_test(NAME check_ops_neon_qemu COMMAND ${QEMU_AARCH64} ${CMAKE_CURRENT_BINARY_DIR}/aarch64/check_ops neon)
+add_test(NAME check_ops_dotprod_qemu
+         COMMAND ${QEMU_AARCH64} ${CMAKE_CURRENT_BINARY_DIR}/aarch64/check_ops --only quantised dotprod)

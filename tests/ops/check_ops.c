@@ -22,7 +22,9 @@ static const struct {
     {"rows", check_rows, NULL},
     {"pick", check_pick, NULL},
     {"linear", check_linear, check_true_linear},
+    {"quantised", check_quantised, NULL},
     {"experts", check_experts, check_true_experts},
+    {"codes", check_cuda_codes, NULL},
     {"attention", check_attention, check_true_attention},
     {"steps", check_steps, NULL},
     {"training", check_training, check_true_training},
@@ -136,7 +138,7 @@ int main(int argc, char **argv) {
     }
 
     struct error err;
-    const char *const all[] = {"avx512", "avx2", "neon", "generic", "cuda"};
+    const char *const all[] = {"avx512", "avx2", "dotprod", "neon", "generic", "cuda"};
     for (size_t i = 0; first == argc && i < COUNT_OF(all); i++)
         run_tier(all[i], &options, &err);
     for (int i = first; i < argc; i++) {

@@ -305,11 +305,16 @@ void check_experts(struct subject *subject) {
         {128, 8, SCORES_RANDOM, {{16, 1, {24}, .gated = false}, 2, .narrow_out = true, .dtype = DTYPE_BF16}},
         {4, 2, SCORES_TIED, {{35, 2, {13, 13}, .gated = true}, 10, ACTIVATION_SILU, .has_bias = true}},
         {6, 2, SCORES_SKEWED, {{48, 1, {64}, .gated = false}, 12, .narrow_out = true, .is_streamed = true}},
+        {3,
+         2,
+         SCORES_RANDOM,
+         {{72, 2, {20, 20}, .gated = true, .quant = QUANT_Q4}, 9, ACTIVATION_SILU, .has_bias = true}},
     };
     for (size_t i = 0; i < COUNT_OF(routes); i++)
         check_route(subject, routes[i]);
     for (size_t i = 0; subject->backend->ops->linear_experts && i < COUNT_OF(products); i++)
-        check_products(subject, &products[i], 1);
+        if (!subject->is_float32 || !products[i].linear.shape.quant)
+            check_products(subject, &products[i], 1);
 }
 
 // Qwen3-VL-30B-A3B's.

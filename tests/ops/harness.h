@@ -130,10 +130,12 @@ void check_transfers(struct subject *subject);
 void check_rows(struct subject *subject);
 void check_pick(struct subject *subject);
 void check_linear(struct subject *subject);
+void check_quantised(struct subject *subject);
 void check_experts(struct subject *subject);
 void check_attention(struct subject *subject);
 void check_steps(struct subject *subject);
 void check_training(struct subject *subject);
+void check_cuda_codes(struct subject *subject); // cuda_codes.c, or no_cuda.c
 
 void check_true_linear(struct subject *subject);
 void check_true_experts(struct subject *subject);

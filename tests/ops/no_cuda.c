@@ -10,3 +10,7 @@ int run_peers(int count) {
     return !expect(&(struct subject){"cuda", .precision = "peers"}, false,
                    "%d ranks need a build with the CUDA back end", count);
 }
+
+void check_cuda_codes(struct subject *subject) {
+    (void)subject;
+}

@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "ops/cuda/controls.h"
-#include "ops/harness.h"
+#include "ops/product.h"
 
 // Weights come from memory, not from a cache, as they do in a model.
 #define WEIGHT_BYTES ((int64_t)2560 << 20)
@@ -82,13 +82,15 @@ struct product_case {
     int64_t inputs, outputs;
     enum activation activation;
     bool is_tower, has_experts, adds;
+    enum quant quant;
 };
 
 static void time_product(const struct subject *subject, struct bench bench, const struct product_case *test,
                          int64_t rows) {
     bool is_gated = test->activation == ACTIVATION_SILU;
-    struct matrix matrix = {{test->inputs, 1 + is_gated, {test->outputs, test->outputs}, .gated = is_gated},
-                            .has_bias = test->is_tower};
+    struct matrix matrix = {
+        {test->inputs, 1 + is_gated, {test->outputs, test->outputs}, .gated = is_gated, .quant = test->quant},
+        .has_bias = test->is_tower};
     if (test->has_experts) {
         bench.routing = (struct routing){EXPERTS, PER_ROW, device_bytes(subject, 4 * (EXPERTS + 1)),
                                          device_bytes(subject, 4 * PER_ROW * rows),
@@ -129,6 +131,11 @@ static void time_products(const struct subject *subject, struct bench bench) {
         {"8B up", 4096, 12288, .activation = ACTIVATION_SILU},
         {"8B down", 12288, 4096, .adds = true},
         {"8B head", 4096, .outputs = 151936},
+        {"8B up q8", 4096, 12288, ACTIVATION_SILU, .quant = QUANT_Q8},
+        {"8B up q4", 4096, 12288, ACTIVATION_SILU, .quant = QUANT_Q4},
+        {"8B down q8", 12288, 4096, .adds = true, .quant = QUANT_Q8},
+        {"8B down q4", 12288, 4096, .adds = true, .quant = QUANT_Q4},
+        {"30B up q4", 2048, 768, ACTIVATION_SILU, .has_experts = true, .quant = QUANT_Q4},
         {"30B qkv", 2048, .outputs = 5120},
         {"30B output", 4096, 2048, .adds = true},
         {"30B router", 2048, .outputs = 128},
@@ -203,6 +210,8 @@ void time_cuda_operations(const struct subject *subject) {
         return;
     struct bench bench = {backend, alloc_noise(subject, WEIGHT_BYTES), alloc_noise(subject, BUFFER_BYTES),
                           .out = alloc_noise(subject, BUFFER_BYTES)};
+    // Packing a quantised matrix gives the back end its room to expand them.
+    weights_make(subject, &(struct linear_case){.shape = {1, 1, {1}, .quant = QUANT_Q8}}, NULL, 1);
     time_attentions(subject, bench);
     time_products(subject, bench);
     backend->ops->free(backend, bench.weights);

@@ -26,7 +26,8 @@ struct backend *cuda_create(const struct ops *ops, int threads, struct error *er
     return NULL;
 }
 
-int64_t cuda_scratch_bytes(void) {
+int64_t cuda_scratch_bytes(enum quant quant) {
+    (void)quant;
     return 0;
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ops/cuda/codes.h"
 #include "ops/cuda/entries.h"
 #include "ops/cuda/graphs.h"
 #include "ops/cuda/library.h"
@@ -131,14 +132,16 @@ const struct ops *cuda_find_ops(bool is_float32) {
     return &tables[is_float32];
 }
 
-int64_t cuda_scratch_bytes(void) {
-    return CUDA_SCRATCH_BYTES + QUEUE_STAGING_BYTES;
+int64_t cuda_scratch_bytes(enum quant quant) {
+    return CUDA_SCRATCH_BYTES + QUEUE_STAGING_BYTES + (quant ? EXPANSION_BYTES : 0);
 }
 
 static void destroy(struct backend *backend) {
     struct cuda *cuda = cuda_of(backend);
-    if (cuda->queue)
+    if (cuda->queue) {
         release(backend, cuda->scratch);
+        release(backend, cuda->expansion);
+    }
     queue_destroy(cuda->queue);
     library_destroy(cuda->library);
     pool_destroy(cuda->pool);

@@ -2,6 +2,7 @@
 // scratch memory, as many rows at a time as fit.
 #include <stddef.h>
 
+#include "ops/cuda/codes.h"
 #include "ops/cuda/entries.h"
 #include "ops/cuda/kernels/backward_product.h"
 #include "ops/cuda/training.h"
@@ -27,8 +28,9 @@ static void sum_gated(struct cuda *cuda, const struct linear_args *args) {
     const struct matrix_shape *shape = &args->matrix->shape;
     enum dtype type = cuda->backend.ops->narrow_type;
     struct packing packing = packing_of(shape, type);
-    struct matrix plain = {.shape = {.inputs = shape->inputs, .parts = 1, .part_rows = {packing.rows}},
-                           .packed = packed_on_device(&cuda->backend, args->matrix)};
+    struct matrix plain = {
+        .shape = {.inputs = shape->inputs, .parts = 1, .part_rows = {packing.rows}, .quant = shape->quant},
+        .packed = packed_on_device(&cuda->backend, args->matrix)};
     const float *bias = args->matrix->has_bias ? (void *)((char *)plain.packed + packing.bias_offset) : NULL;
     int64_t all_outputs = MAX(args->all_outputs, matrix_outputs(shape));
     // The product may rewrite its input at the front of the scratch memory.
@@ -110,6 +112,23 @@ static void multiply(struct cuda *cuda, struct backward_product product, bool is
         queue_launch(cuda->queue, &sum_kernel, (struct grid){.x = ceil_div(values, SUM_VALUES)}, &sum);
 }
 
+// Goes through the terms of `whole`, which are a quantised matrix's rows, a piece at a time.
+static void multiply_expanded(struct cuda *cuda, struct backward_product whole, enum quant quant) {
+    int32_t inputs = (int32_t)(whole.b.stride / dtype_bytes(DTYPE_BF16));
+    int32_t piece = (int32_t)codes_piece_rows(cuda, whole.terms, inputs);
+    struct backward_product product = whole;
+    product.b.lines = cuda->expansion;
+    product.gate_rows = 0;
+    for (int32_t term = 0; term < whole.terms; term += piece, product.adds = true) {
+        product.a.lines = whole.a.lines + term * dtype_bytes(DTYPE_BF16);
+        product.terms = MIN(piece, whole.terms - term);
+        codes_expand(cuda, quant,
+                     &(struct expand_params){cuda->expansion, whole.b.lines, term, product.terms, inputs,
+                                             whole.gate_rows});
+        multiply(cuda, product, false);
+    }
+}
+
 void cuda_linear_backward(struct backend *backend, float *din, const float *dsums, int64_t rows,
                           const struct matrix *matrix, bool add) {
     if (rows == 0)
@@ -131,7 +150,10 @@ void cuda_linear_backward(struct backend *backend, float *din, const float *dsum
         product.out = din + row * shape->inputs;
         product.rows = (int32_t)MIN(piece, rows - row);
         product.a = take_rows(cuda, gradient, row, product.rows, product.terms, cuda->scratch);
-        multiply(cuda, product, false);
+        if (shape->quant)
+            multiply_expanded(cuda, product, shape->quant);
+        else
+            multiply(cuda, product, false);
     }
 }
 

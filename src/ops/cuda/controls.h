@@ -12,9 +12,12 @@ struct cuda_tuning {
     int attention_tile; // likewise, to cuda_attention_tiles()
     bool no_overlap;    // no kernel starts before the last has ended
     int gather_bytes;   // a gather goes through only this much of the scratch memory, for each peer
+    int expanded_rows;  // of a quantised matrix at a time, a multiple of 16; it changes the bits of gradients
 };
 
 int cuda_product_tiles(void);
+int cuda_code_tiles(
+    void); // a quantised matrix takes these in place of the first ones, and is expanded for the rest
 int cuda_product_tile_rows(int tile);
 int cuda_attention_tiles(void);
 

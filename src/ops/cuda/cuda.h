@@ -25,7 +25,7 @@ const struct ops *cuda_find_ops(bool is_float32);
 // `threads` copy weights and pixels into pinned memory.
 struct backend *cuda_create(const struct ops *ops, int threads, struct error *err);
 // The most device memory that a back end holds for itself.
-int64_t cuda_scratch_bytes(void);
+int64_t cuda_scratch_bytes(enum quant quant);
 
 // Processes with a GPU each, and how their hosts talk.
 struct cuda_team {

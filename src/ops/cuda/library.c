@@ -174,7 +174,7 @@ static void make_plan(struct cuda *cuda, struct plan *plan, const struct product
 static bool is_worthwhile(const struct cuda *cuda, const struct product *product) {
     uintptr_t addresses = (uintptr_t)product->in | (uintptr_t)product->out | (uintptr_t)product->matrix;
     return !cuda->tuning.no_library && !cuda->tuning.product_tile && !cuda_is_float32(cuda) &&
-           !product->changes && !product->bias_offset && !product->is_gated &&
+           !product->quant && !product->changes && !product->bias_offset && !product->is_gated &&
            product->activation == ACTIVATION_NONE && product->rows >= 64 &&
            product->rows % (product->rows > 512 ? 256 : 16) == 0 &&
            MIN(product->inputs, product->outputs) >= 256 && addresses % OPS_ALIGNMENT == 0;

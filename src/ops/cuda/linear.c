@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "ops/cuda/codes.h"
 #include "ops/cuda/entries.h"
 #include "ops/cuda/library.h"
 #include "ops/cuda/tiles.h"
@@ -65,7 +66,7 @@ static struct product describe(const struct cuda *cuda, const struct linear_args
         .matrix = matrix->packed,
         .in_stride = matrix->shape.inputs * (int64_t)sizeof(float),
         .out_stride = all_outputs * (int64_t)sizeof(float),
-        .weight_stride = packing.inputs * dtype_bytes(type),
+        .weight_stride = packing.row_bytes,
         .bias_offset = matrix->has_bias ? packing.bias_offset : 0,
         .rows = (int32_t)args->rows,
         .inputs = (int32_t)matrix->shape.inputs,
@@ -75,6 +76,7 @@ static struct product describe(const struct cuda *cuda, const struct linear_args
         .is_gated = matrix->shape.gated,
         .adds = args->add,
         .narrow_out = args->narrow_out && type != DTYPE_F32,
+        .quant = (int16_t)matrix->shape.quant,
         .first_output = (int32_t)args->first_output,
         .all_outputs = (int32_t)all_outputs,
     };
@@ -95,21 +97,58 @@ static bool is_readable(const struct cuda *cuda, const struct linear_args *args)
            args->matrix->shape.inputs % 4 == 0;
 }
 
-// Other input is rewritten in the scratch memory, in rows as long as the weights'.
-static int64_t rewritable_rows(const struct product *product) {
-    return CUDA_SCRATCH_BYTES / product->weight_stride;
+// The bytes of a plain matrix's row.
+static int64_t line_bytes(const struct cuda *cuda, const struct product *product) {
+    return round_up(product->inputs, BOX_INPUTS) * dtype_bytes(cuda->backend.ops->narrow_type);
+}
+
+// Other input is rewritten in the scratch memory, in rows of that length.
+static int64_t rewritable_rows(const struct cuda *cuda, const struct product *product) {
+    return CUDA_SCRATCH_BYTES / line_bytes(cuda, product);
 }
 
 static void rewrite_input(struct cuda *cuda, struct product *product, bool is_narrow) {
     enum dtype to = cuda->backend.ops->narrow_type, from = is_narrow ? to : DTYPE_F32;
+    int64_t stride = line_bytes(cuda, product);
     transfer_convert(cuda, &convert_kernel,
-                     (struct convert_params){cuda->scratch, product->in,
-                                             product->weight_stride / dtype_bytes(to),
+                     (struct convert_params){cuda->scratch, product->in, stride / dtype_bytes(to),
                                              product->in_stride / dtype_bytes(from), 1, product->rows,
                                              .width = product->inputs, .padded_width = product->inputs,
                                              .to_type = (int16_t)to, .from_type = (int16_t)from});
     product->in = cuda->scratch;
-    product->in_stride = product->weight_stride;
+    product->in_stride = stride;
+}
+
+static void multiply(struct cuda *cuda, const struct product *product) {
+    if (!library_multiply(cuda, product))
+        linear_launch(cuda, product);
+}
+
+// Each piece of a quantised matrix becomes a plain one, which gives a slice of the outputs.
+static void multiply_expanded(struct cuda *cuda, const struct product *whole) {
+    int32_t inputs = (int32_t)round_up(whole->inputs, BOX_INPUTS);
+    int32_t piece = (int32_t)codes_piece_rows(cuda, whole->packed_rows, inputs), parts = 1 + whole->is_gated;
+    struct product product = *whole;
+    product.matrix = cuda->expansion;
+    product.weight_stride = line_bytes(cuda, whole);
+    product.quant = QUANT_NONE;
+    for (int32_t row = 0; row < whole->packed_rows; row += piece) {
+        product.out =
+            (char *)whole->out + row / parts * dtype_bytes(whole->narrow_out ? DTYPE_BF16 : DTYPE_F32);
+        product.first_output = whole->first_output + row / parts;
+        product.packed_rows = MIN(piece, whole->packed_rows - row);
+        product.outputs = MIN(piece / parts, whole->outputs - row / parts);
+        codes_expand(
+            cuda, whole->quant,
+            &(struct expand_params){cuda->expansion, whole->matrix, row, product.packed_rows, inputs, 0});
+        if (whole->bias_offset) {
+            product.bias_offset = product.packed_rows * product.weight_stride;
+            cuda_copy(&cuda->backend, cuda->expansion + product.bias_offset,
+                      whole->matrix + whole->bias_offset + row * sizeof(float),
+                      product.packed_rows * (int64_t)sizeof(float));
+        }
+        multiply(cuda, &product);
+    }
 }
 
 static bool has_changes(const struct linear_args *args) {
@@ -125,7 +164,7 @@ void cuda_linear(struct backend *backend, const struct linear_args *args) {
     if (args->rows > 0 && args->matrix->window)
         stream_in(cuda, &whole, args->matrix);
     bool is_changed = has_changes(args), rewrites = !is_readable(cuda, args);
-    int64_t piece = rewrites ? rewritable_rows(&whole) : args->rows;
+    int64_t piece = rewrites ? rewritable_rows(cuda, &whole) : args->rows;
     for (int64_t row = 0; row < args->rows; row += piece) {
         struct product product = whole;
         product.in = (const char *)whole.in + row * whole.in_stride;
@@ -139,8 +178,10 @@ void cuda_linear(struct backend *backend, const struct linear_args *args) {
         }
         if (rewrites)
             rewrite_input(cuda, &product, args->narrow_in);
-        if (!library_multiply(cuda, &product))
-            linear_launch(cuda, &product);
+        if (tiles_want_expansion(cuda, &product))
+            multiply_expanded(cuda, &product);
+        else
+            multiply(cuda, &product);
     }
 }
 
@@ -158,7 +199,7 @@ void cuda_linear_experts(struct backend *backend, const struct routing *routing,
         (args->rows >= routing->experts || tiles_is_mapped(tiles_choose(cuda, &product))))
         stream_in(cuda, &product, args->matrix);
     if (!is_readable(cuda, args)) {
-        if (args->rows > rewritable_rows(&product)) {
+        if (args->rows > rewritable_rows(cuda, &product)) {
             queue_fail(cuda->queue, "experts",
                        "their widths are no multiple of 4, which needs a lower --max-num-batched-tokens");
             return;

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stddef.h>
 
+#include "ops/cuda/codes.h"
 #include "ops/cuda/training.h"
 #include "ops/cuda/transfer.h"
 
@@ -74,17 +75,43 @@ void cuda_round_values(struct backend *backend, void *to, enum dtype to_type, co
                                   .to_type = (int16_t)to_type, .rounding = (int16_t)dtype});
 }
 
+// Rounds rows into the scratch memory, and encodes them from there. `lines` is as for a plain matrix.
+static void encode_part(struct cuda *cuda, const struct matrix *matrix, struct view from, int64_t part_row,
+                        struct recast_params lines) {
+    struct convert_params params = {matrix->packed,
+                                    cuda->scratch,
+                                    .row_stride = lines.to_stride,
+                                    .column_stride = 1,
+                                    .part_row = part_row,
+                                    .width = (int32_t)lines.width,
+                                    .padded_width = (int32_t)lines.padded_width,
+                                    .from_type = DTYPE_F32,
+                                    .is_gated = lines.is_gated};
+    int64_t rows = lines.rows, piece = scratch_rows(lines.to_stride * (int64_t)sizeof(float));
+    lines.to = cuda->scratch;
+    lines.to_type = DTYPE_F32;
+    lines.is_gated = false;
+    codes_prepare(cuda);
+    for (; params.first_row < rows; params.first_row += piece) {
+        lines.rows = params.rows = MIN(piece, rows - params.first_row);
+        recast(cuda, &recast_kernel, &from, lines);
+        codes_encode(cuda, matrix->shape.quant, params);
+        from.data = (const char *)from.data + lines.rows * from.row_stride * dtype_bytes(from.dtype);
+    }
+}
+
 void cuda_repack(struct backend *backend, struct matrix *matrix, const struct view *weights,
                  const struct view *biases, enum dtype dtype) {
     const struct matrix_shape *shape = &matrix->shape;
     enum dtype type = backend->ops->narrow_type;
     struct packing packing = packing_of(shape, type);
-    struct recast_params lines = {matrix->packed,           .to_stride = packing.inputs,
-                                  .width = shape->inputs,   .padded_width = packing.inputs,
-                                  .to_type = (int16_t)type, .rounding = (int16_t)dtype,
+    struct recast_params lines = {.to_stride = packing.inputs,
+                                  .width = shape->inputs,
+                                  .padded_width = packing.inputs,
+                                  .to_type = (int16_t)type,
+                                  .rounding = (int16_t)dtype,
                                   .is_gated = shape->gated};
-    struct recast_params column = {(char *)matrix->packed + packing.bias_offset,
-                                   .to_stride = 1,
+    struct recast_params column = {.to_stride = 1,
                                    .width = 1,
                                    .padded_width = 1,
                                    .to_type = DTYPE_F32,
@@ -93,15 +120,18 @@ void cuda_repack(struct backend *backend, struct matrix *matrix, const struct vi
     matrix->has_bias = false;
     for (int part = 0; part < shape->parts; part++)
         matrix->has_bias |= biases[part].data != NULL;
-    for (int part = 0; part < shape->parts; part++) {
+    for (int64_t part = 0, first = 0; part < shape->parts; part++) {
         const struct view *bias = &biases[part];
         lines.rows = column.rows = shape->part_rows[part];
-        recast(cuda_of(backend), &repack_kernel, &weights[part], lines);
+        lines.to = (char *)matrix->packed + first * packing.row_bytes;
+        column.to = (char *)matrix->packed + packing.bias_offset + first * (int64_t)sizeof(float);
+        if (shape->quant)
+            encode_part(cuda_of(backend), matrix, weights[part], first, lines);
+        else
+            recast(cuda_of(backend), &repack_kernel, &weights[part], lines);
         if (matrix->has_bias)
             recast(cuda_of(backend), &repack_kernel,
                    &(struct view){bias->data, bias->dtype, bias->column_stride, 1}, column);
-        int64_t to_next = shape->gated ? GATE_RUN : lines.rows;
-        lines.to = (char *)lines.to + to_next * packing.inputs * dtype_bytes(type);
-        column.to = (float *)column.to + to_next;
+        first += shape->gated ? GATE_RUN : lines.rows;
     }
 }

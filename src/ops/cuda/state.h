@@ -18,6 +18,7 @@ struct cuda {
     struct queue *queue;
     struct pool *pool;
     char *scratch;              // on the device; nothing in it outlasts an operation
+    char *expansion;            // likewise, for quantised matrices; NULL until one is packed
     struct library *library;    // NULL until a product asks for it
     struct staged_spans *spans; // attention's own, from malloc; NULL at first, and freed with the back end
 };

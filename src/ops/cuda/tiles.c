@@ -7,6 +7,10 @@ int cuda_product_tiles(void) {
     return WARP_TILES + GROUP_TILES;
 }
 
+int cuda_code_tiles(void) {
+    return CODE_TILES;
+}
+
 int cuda_product_tile_rows(int tile) {
     return (tile <= WARP_TILES ? warp_tiles[tile - 1] : group_tiles[tile - 1 - WARP_TILES]).rows;
 }
@@ -48,16 +52,35 @@ static enum warp_tile choose_warp_tile(const struct product *product, int64_t ro
     return rows <= 64 && !is_wide ? TILE_64X32 : rows <= 512 ? TILE_64X64 : TILE_128X128;
 }
 
+static const struct product_tile *choose_code_tile(const struct product *product, int64_t rows, int forced) {
+    const struct product_tile *tiles = code_tiles[product->quant == QUANT_Q4];
+    if (forced >= 0 && forced < CODE_TILES)
+        return &tiles[forced];
+    int index = 0;
+    while (index < CODE_TILE_64X64 && tiles[index].rows < rows)
+        index++;
+    return &tiles[rows > 512 ? CODE_TILE_128X128 : index];
+}
+
+bool tiles_want_expansion(const struct cuda *cuda, const struct product *product) {
+    int forced = cuda->tuning.product_tile;
+    return product->quant &&
+           (forced ? forced > CODE_TILES : product->rows > 128 && can_use_groups(cuda, product));
+}
+
 const struct product_tile *tiles_choose(const struct cuda *cuda, const struct product *product) {
     int forced = cuda->tuning.product_tile - 1;
+    // Most experts have fewer rows than twice their mean.
+    int64_t rows = product->starts ? ceil_div(2 * product->rows, product->experts) : product->rows;
     if (cuda_is_float32(cuda))
         return &float_tile;
+    if (product->quant)
+        return choose_code_tile(product, rows, forced);
     if (forced >= 0 && forced < WARP_TILES)
         return &warp_tiles[forced];
     if (forced >= 0 && can_use_groups(cuda, product))
         return &group_tiles[forced - WARP_TILES];
-    // Most experts have fewer rows than twice their mean.
-    int64_t rows = product->starts ? ceil_div(2 * product->rows, product->experts) : product->rows;
+
     if (rows <= 32 || !can_use_groups(cuda, product))
         return &warp_tiles[choose_warp_tile(product, rows)];
     const struct product_tile *best = NULL;

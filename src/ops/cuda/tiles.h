@@ -5,6 +5,8 @@
 #include "ops/cuda/state.h"
 
 const struct product_tile *tiles_choose(const struct cuda *cuda, const struct product *product);
+// Whether a quantised matrix is better expanded, and then multiplied as a plain one.
+bool tiles_want_expansion(const struct cuda *cuda, const struct product *product);
 // At least as many as the product has, however its rows fall to experts.
 int64_t tiles_count(const struct product_tile *tile, const struct product *product);
 

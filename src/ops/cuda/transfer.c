@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "ops/cuda/codes.h"
 #include "ops/cuda/entries.h"
 
 enum {
@@ -66,7 +67,8 @@ void cuda_upload(struct backend *backend, void *to, const void *from, int64_t by
 }
 
 // Uploads a source's first `params.rows` rows. `params` says where they go, and how wide they are.
-static void upload_view(struct cuda *cuda, const struct view *view, struct convert_params params) {
+static void upload_view(struct cuda *cuda, const struct view *view, enum quant quant,
+                        struct convert_params params) {
     int64_t size = dtype_bytes(view->dtype), width = params.width, rows = params.rows;
     int64_t piece = MAX(QUEUE_STAGING_BYTES / (MAX(width, 1) * size), 1);
     bool is_transposed = view->row_stride == 1 && view->column_stride != 1;
@@ -84,13 +86,16 @@ static void upload_view(struct cuda *cuda, const struct view *view, struct conve
                                  : (struct gathering){NULL, from, params.rows, width, size,
                                                       view->row_stride * size, view->column_stride * size});
         }
-        transfer_convert(cuda, &pack_kernel, params);
+        if (quant)
+            codes_encode(cuda, quant, params);
+        else
+            transfer_convert(cuda, &pack_kernel, params);
     }
 }
 
 void cuda_load_rows(struct backend *backend, float *to, const struct view *from, int64_t rows,
                     int64_t width) {
-    upload_view(cuda_of(backend), from,
+    upload_view(cuda_of(backend), from, QUANT_NONE,
                 (struct convert_params){to, .to_stride = width, .rows = rows, .width = (int32_t)width,
                                         .padded_width = (int32_t)width, .to_type = DTYPE_F32});
 }
@@ -101,7 +106,10 @@ struct packing packing_of(const struct matrix_shape *shape, enum dtype type) {
             shape->gated ? 2 * round_up(matrix_outputs(shape), GATE_RUN) : round_up(matrix_rows(shape), 16),
         .inputs = round_up(shape->inputs, 64),
     };
-    packing.bias_offset = packing.rows * packing.inputs * dtype_bytes(type);
+    packing.row_bytes = shape->quant ? packing.inputs / CODE_INPUTS *
+                                           CODE_BLOCK_BYTES(shape->quant == QUANT_Q4 ? 4 : 8) / CODE_ROWS
+                                     : packing.inputs * dtype_bytes(type);
+    packing.bias_offset = packing.rows * packing.row_bytes;
     packing.bytes = packing.bias_offset + packing.rows * (int64_t)sizeof(float);
     return packing;
 }
@@ -122,24 +130,27 @@ void cuda_pack(struct backend *backend, struct matrix *matrix, const struct view
     matrix->has_bias = false;
     for (int part = 0; part < shape->parts; part++)
         matrix->has_bias |= biases[part].data != NULL;
+    if (shape->quant)
+        codes_prepare(cuda_of(backend));
 
     for (int64_t part = 0, first = 0; part < shape->parts; part++) {
         struct convert_params params = {
-            (char *)matrix->packed + first * packing.inputs * dtype_bytes(type),
+            matrix->packed,
             .to_stride = packing.inputs,
             .rows = shape->part_rows[part],
+            .part_row = first,
             .width = (int32_t)shape->inputs,
             .padded_width = (int32_t)packing.inputs,
             .to_type = (int16_t)type,
             .is_gated = shape->gated,
         };
-        upload_view(cuda_of(backend), &weights[part], params);
+        upload_view(cuda_of(backend), &weights[part], shape->quant, params);
         if (matrix->has_bias) {
-            params.to = (char *)matrix->packed + packing.bias_offset + first * (int64_t)sizeof(float);
+            params.to = (char *)matrix->packed + packing.bias_offset;
             params.to_stride = params.width = params.padded_width = 1;
             params.to_type = DTYPE_F32;
             struct view column = {biases[part].data, biases[part].dtype, biases[part].column_stride, 1};
-            upload_view(cuda_of(backend), &column, params);
+            upload_view(cuda_of(backend), &column, QUANT_NONE, params);
         }
         first += shape->gated ? GATE_RUN : shape->part_rows[part];
     }

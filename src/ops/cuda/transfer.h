@@ -3,6 +3,7 @@
 // A packed matrix is its rows in the narrow type, each padded with zeros to a multiple of 64 inputs, and
 // then a float32 bias for each. A gated one alternates GATE_RUN rows of gate and of up, so that the
 // thread that sums one also sums the other. Rows that only pad it to a multiple of 16 are undefined.
+// A quantised matrix has codes in place of the rows (kernels/codes.h).
 #pragma once
 
 #include "ops/cuda/kernels/transfer.h"
@@ -10,7 +11,7 @@
 
 struct packing {
     int64_t rows, inputs; // both padded
-    int64_t bias_offset, bytes;
+    int64_t row_bytes, bias_offset, bytes;
 };
 
 struct packing packing_of(const struct matrix_shape *shape, enum dtype type);

@@ -1,7 +1,7 @@
 #include "ops/cuda/kernels/optimizer.h"
 
 #include "ops/cuda/kernels/one_four.cuh"
-#include "ops/cuda/kernels/transfer.h"
+#include "ops/cuda/kernels/transfer.cuh"
 
 constexpr int THREADS = OPTIMIZER_THREADS, FOURS = STRETCH_VALUES / THREADS / 4;
 
@@ -136,7 +136,7 @@ static __global__ void __launch_bounds__(THREADS) recast(PARAMS(recast_params) p
             },
             values);
     });
-    row += p.is_gated ? row / GATE_RUN * GATE_RUN : 0;
+    row = p.is_gated ? gated_row(row) : row;
     with_type(p.to_type, [&](auto type) {
         put_some((decltype(type) *)p.to + row * p.to_stride + column, values,
                  (int)MIN(p.padded_width - column, (int64_t)4), 0);

@@ -14,8 +14,8 @@ struct product {
     int64_t in_stride, out_stride, weight_stride, matrix_stride; // in bytes
     int64_t bias_offset;                                         // 0 for no bias
     int32_t rows, inputs, outputs, packed_rows, experts, activation;
-    int16_t is_gated, adds;
-    int32_t narrow_out;
+    int16_t is_gated, adds, narrow_out;
+    int16_t quant;                     // enum quant
     int32_t first_output, all_outputs; // for the changes; `out` already starts at the first
 };
 
@@ -55,11 +55,22 @@ enum warp_tile {
     WARP_TILES
 };
 
+// Likewise, for quantised matrices.
+enum code_tile {
+    CODE_TILE_8X32,
+    CODE_TILE_16X32,
+    CODE_TILE_32X32,
+    CODE_TILE_64X64,
+    CODE_TILE_128X128,
+    CODE_TILES
+};
+
 enum {
     GROUP_TILES = 10
 };
 
 // These take a struct product, and a block for each tile.
 KERNEL_EXTERN const struct product_tile float_tile, warp_tiles[WARP_TILES];
+KERNEL_EXTERN const struct product_tile code_tiles[2][CODE_TILES]; // by [is q4]
 // These are Hopper's. They take a struct mapped_product, and a block for each processor.
 KERNEL_EXTERN const struct product_tile group_tiles[GROUP_TILES];

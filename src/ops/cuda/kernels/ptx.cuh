@@ -98,6 +98,12 @@ DEVICE uint32_t pack_pair(float low, float high) {
     return pair;
 }
 
+// a * b + c on two bfloat16 values each, rounded once.
+DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
 DEVICE float widen_float16(uint16_t bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

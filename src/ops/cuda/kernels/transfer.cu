@@ -1,6 +1,5 @@
-#include "ops/cuda/kernels/transfer.h"
+#include "ops/cuda/kernels/transfer.cuh"
 
-#include "ops/cuda/kernels/common.cuh"
 #include "ops/noise.h"
 
 // Calls visit(offset) for this thread's share of the block's bytes, a Unit at a time.
@@ -37,12 +36,6 @@ static __global__ void __launch_bounds__(TRANSFER_THREADS) compare(PARAMS(copy_p
     });
 }
 
-DEVICE float read_value(const void *from, int type, int64_t index) {
-    return type == DTYPE_F32    ? ((const float *)from)[index]
-           : type == DTYPE_BF16 ? widen(((const bfloat16 *)from)[index])
-                                : widen_float16(((const uint16_t *)from)[index]);
-}
-
 template <class T> DEVICE void write_run(T *to, const float (&values)[CONVERT_RUN], int count) {
     if (count >= CONVERT_RUN && (uintptr_t)to % 16 == 0) {
         put_four(to, make_float4(values[0], values[1], values[2], values[3]));
@@ -58,23 +51,14 @@ template <class T> DEVICE void write_run(T *to, const float (&values)[CONVERT_RU
 static __global__ void __launch_bounds__(TRANSFER_THREADS) convert(PARAMS(convert_params) p) {
     grid_release();
     grid_wait();
-    int runs = (p.padded_width + CONVERT_RUN - 1) / CONVERT_RUN;
-    int64_t run = (int64_t)blockIdx.x * TRANSFER_THREADS + threadIdx.x, row = run / runs;
-    int column = (int)(run % runs) * CONVERT_RUN;
-    if (row >= p.rows)
+    converted<CONVERT_RUN> own(p);
+    if (!own.exists)
         return;
-    float values[CONVERT_RUN];
-#pragma unroll
-    for (int i = 0; i < CONVERT_RUN; i++)
-        values[i] = p.from && column + i < p.width
-                        ? read_value(p.from, p.from_type, row * p.row_stride + (column + i) * p.column_stride)
-                        : 0;
-    row += p.first_row;
-    int64_t at = (row + (p.is_gated ? row / GATE_RUN * GATE_RUN : 0)) * p.to_stride + column;
+    int64_t at = own.row * p.to_stride + own.column;
     if (p.to_type == DTYPE_F32)
-        write_run((float *)p.to + at, values, p.padded_width - column);
+        write_run((float *)p.to + at, own.values, p.padded_width - own.column);
     else
-        write_run((bfloat16 *)p.to + at, values, p.padded_width - column);
+        write_run((bfloat16 *)p.to + at, own.values, p.padded_width - own.column);
 }
 
 const struct kernel copy_kernel = make_kernel("copy", copy, TRANSFER_THREADS, 0, true);

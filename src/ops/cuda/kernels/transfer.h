@@ -23,7 +23,8 @@ struct convert_params {
     void *to;
     const void *from; // NULL for zeros
     int64_t to_stride, row_stride, column_stride;
-    int64_t rows, first_row; // row i is written as row first_row + i
+    int64_t rows, first_row; // row i is written as row first_row + i,
+    int64_t part_row;        // counted from this one
     int32_t width, padded_width;
     int16_t to_type, from_type; // enum dtype
     int32_t is_gated;           // leaves GATE_RUN rows free after each GATE_RUN

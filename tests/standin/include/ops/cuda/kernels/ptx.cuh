@@ -52,6 +52,15 @@ DEVICE uint32_t pack_pair(float low, float high) {
     return rounded(low) | rounded(high) << 16;
 }
 
+// The kernels' operands give results that a float32 holds exactly, so this too rounds only once.
+DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    auto half = [&](int shift) {
+        auto value = [&](uint32_t pair) { return __uint_as_float(pair >> shift << 16); };
+        return fmaf(value(a), value(b), value(c));
+    };
+    return pack_pair(half(0), half(16));
+}
+
 DEVICE float widen_float16(uint16_t bits) {
     uint32_t rest = (bits & 0x7FFFu) << 13;
     float size =
