@@ -1,14 +1,21 @@
-# qvl_kernels(TARGET SIMD SUFFIX compiler-flag...) adds both precisions of one tier's CPU kernels to TARGET.
+# qvl_kernels(TARGET SIMD SUFFIX compiler-flag... [INT16_ONLY]) adds both precisions of one tier's CPU kernels to
+# TARGET.
 function(qvl_kernels target simd suffix)
+  cmake_parse_arguments(PARSE_ARGV 3 arg INT16_ONLY "" "")
   get_filename_component(src ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../src ABSOLUTE)
   file(GLOB sources CONFIGURE_DEPENDS ${src}/ops/cpu/kernels/*.c)
-  foreach(precision int16 float32)
+  file(GLOB int16_sources CONFIGURE_DEPENDS ${src}/ops/cpu/kernels/quant/*.c)
+  set(precisions int16)
+  if(NOT arg_INT16_ONLY)
+    list(APPEND precisions float32)
+  endif()
+  foreach(precision ${precisions})
     set(name kernels_${suffix}_${precision})
-    add_library(${name} OBJECT ${sources})
+    add_library(${name} OBJECT ${sources} ${${precision}_sources})
     target_include_directories(${name} PRIVATE ${src})
     target_compile_definitions(${name} PRIVATE KERNEL_SIMD="ops/cpu/simd/${simd}.h"
       KERNEL_INT16=$<STREQUAL:${precision},int16> KERNEL_SUFFIX=${suffix}_${precision})
-    target_compile_options(${name} PRIVATE -O2 ${qvl_kernel_checks} ${ARGN})
+    target_compile_options(${name} PRIVATE -O2 ${qvl_kernel_checks} ${arg_UNPARSED_ARGUMENTS})
     # clang-tidy reads a source once for each of its compile commands, so each precision exports only one.
     if(NOT name MATCHES "(avx2|neon)_int16|generic_float32")
       set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
@@ -32,6 +39,7 @@ function(qvl_native_kernels target)
     endif()
     qvl_kernels(${target} avx512 avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni ${unused})
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    qvl_kernels(${target} neon dotprod -march=armv8.2-a+dotprod INT16_ONLY)
     qvl_kernels(${target} neon neon)
   endif()
   qvl_kernels(${target} generic generic)

@@ -31,9 +31,11 @@ void model_quantise(struct model *model, enum quant quant) {
         struct matrix *matrix = manifest_weight(&model->manifest, i)->matrix;
         if (!matrix || matrix->shape.is_whole) // a router is small, and its errors change the experts
             continue;
-        // The errors of these two reach the logits, or every patch, with nothing to average them out.
-        bool is_delicate = matrix == &model->decoder.head || matrix == &model->tower.patch;
-        matrix->shape.quant = is_delicate && quant == QUANT_Q4 ? QUANT_Q8 : quant;
+        // The head's errors reach the logits with nothing to average them out, and the patch matrix is small.
+        matrix->shape.quant = quant != QUANT_Q4                ? quant
+                              : matrix == &model->decoder.head ? QUANT_Q6
+                              : matrix == &model->tower.patch  ? QUANT_Q8
+                                                               : QUANT_Q4;
     }
 }
 

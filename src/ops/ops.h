@@ -46,6 +46,7 @@ enum quant {
     QUANT_NONE,
     QUANT_Q8,
     QUANT_Q4,
+    QUANT_Q6, // not a user's choice; a back end may pack it as QUANT_Q8
 };
 
 // "q8" or "q4", or NULL for none.

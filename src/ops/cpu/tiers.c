@@ -1,5 +1,6 @@
 #include <stdio.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 #include "ops/cpu/cpu.h"
 
@@ -11,6 +12,7 @@ DECLARE_TIER(generic);
 DECLARE_TIER(avx2);
 DECLARE_TIER(avx512);
 DECLARE_TIER(neon);
+extern const struct ops ops_dotprod_int16; // float32 has no use for the extension
 
 static bool always(void) {
     return true;
@@ -25,6 +27,10 @@ static bool has_avx512(void) {
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 }
+#elif defined(__aarch64__)
+static bool has_dotprod(void) {
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
 #endif
 
 // Best first. A row's cost was measured on avx2 and generic, and the other tiers take the former's.
@@ -33,6 +39,7 @@ static const struct cpu_tier tiers[] = {
     TIER(avx512, has_avx512, 0.125),
     TIER(avx2, has_avx2, 0.125),
 #elif defined(__aarch64__)
+    {"dotprod", has_dotprod, &ops_dotprod_int16, &ops_neon_float32, 0.125},
     TIER(neon, always, 0.125),
 #endif
     TIER(generic, always, 0.75),

@@ -1,4 +1,4 @@
-// This folder is compiled once for each tier and precision. The build defines:
+// This folder is compiled once for each tier and precision, and quant/ only for int16. The build defines:
 //
 //   KERNEL_SIMD    the tier's header in ops/cpu/simd/
 //   KERNEL_INT16   1 for the default arithmetic, 0 for float32

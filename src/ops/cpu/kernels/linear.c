@@ -2,7 +2,7 @@
 // goes through the segments in order.
 
 #include "ops/cpu/kernels/backward.h"
-#include "ops/cpu/kernels/packed.h"
+#include "ops/cpu/kernels/quant/quant.h"
 
 enum {
     TASK_ROWS = 258, // a segment of their inputs stays in the level-2 cache
@@ -17,7 +17,7 @@ struct product {
     struct linear_args args;
     struct packed packed;
     const vi *weights;
-    word *inputs;  // [segments][rows][SEGMENT_STEPS]
+    word *inputs;  // [segments][rows][row_words]
     float *scales; // [segments][rows]
     int64_t task_rows, task_panels;
     bool keeps_sums; // a gated matrix gives its gates and its ups, and not their products
@@ -42,7 +42,11 @@ static void encode_rows(const void *context, int64_t task, int thread) {
             for (int64_t i = 0; i < count; i++)
                 values[i] = vf_load_first(in + i * LANES, width - first - i * LANES) * balance[i];
             int64_t slot = segment * rows + row;
-            job->scales[slot] = encode_by_length(job->inputs + slot * SEGMENT_STEPS, values, count);
+            word *to = job->inputs + slot * job->packed.row_words;
+            if (IS_QUANTISED(&job->packed))
+                cpu_quant_encode(to, job->packed.quant, values, count * LANES);
+            else
+                job->scales[slot] = encode_by_length(to, values, count);
         }
     }
 }
@@ -196,7 +200,7 @@ static void multiply_task(const void *context, int64_t task, int thread) {
                 int64_t slot = segment * job->args.rows + first_row, panel = first_panel + i;
                 struct pass pass = {
                     .sums = scratch->sums[i],
-                    .inputs = job->inputs + slot * SEGMENT_STEPS,
+                    .inputs = job->inputs + slot * packed->row_words,
                     .scales = job->scales + slot,
                     .block = job->weights + block_offset(packed, panel, segment),
                     .steps = segment_inputs(packed, segment) / WORD_VALUES,
@@ -205,7 +209,10 @@ static void multiply_task(const void *context, int64_t task, int thread) {
                                : segment + 1 < packed->segments
                                    ? block_offset(packed, first_panel, segment + 1)
                                    : block_offset(packed, panel + 1, 0);
-                multiply_block(&pass, rows, scratch->steps, job->weights + next);
+                if (IS_QUANTISED(packed))
+                    cpu_quant_multiply(&pass, rows, packed->quant, scratch->steps[0], job->weights + next);
+                else
+                    multiply_block(&pass, rows, scratch->steps, job->weights + next);
             }
         }
         finish(job, scratch, (struct piece){first_row, rows, first_panel, panels});
@@ -219,7 +226,7 @@ static void multiply(struct product *job) {
     int64_t rows = job->args.rows, panels = job->packed.panels;
     struct pool *pool = job->cpu->pool;
     job->inputs = shared_scratch(job->cpu);
-    job->scales = (float *)(job->inputs + job->packed.segments * rows * SEGMENT_STEPS);
+    job->scales = (float *)(job->inputs + job->packed.segments * rows * job->packed.row_words);
     pool_run(pool, ceil_div(rows, ENCODE_ROWS), encode_rows, job);
 
     job->task_rows = round_up(ceil_div(rows, ceil_div(rows, TASK_ROWS)), TILE_ROWS);
@@ -239,7 +246,8 @@ static void run_product(struct backend *backend, const struct linear_args *args,
                           .keeps_sums = keeps_sums};
     job.args.all_outputs = args->all_outputs ? args->all_outputs : matrix_outputs(shape);
     int64_t width = job.args.all_outputs * (keeps_sums && shape->gated ? 2 : 1);
-    int64_t fit = SHARED_SCRATCH_BYTES / (job.packed.segments * (SEGMENT_STEPS + 1) * (int64_t)sizeof(word));
+    int64_t fit =
+        SHARED_SCRATCH_BYTES / (job.packed.segments * (job.packed.row_words + 1) * (int64_t)sizeof(word));
     for (int64_t done = 0; done < args->rows; done += job.args.rows) {
         int64_t left = args->rows - done;
         job.args.rows = ceil_div(left, ceil_div(left, fit));

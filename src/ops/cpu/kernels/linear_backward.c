@@ -2,7 +2,7 @@
 // product's are, and run its inner loop.
 
 #include "ops/cpu/kernels/backward.h"
-#include "ops/cpu/kernels/packed.h"
+#include "ops/cpu/kernels/quant/quant.h"
 
 enum {
     TASK_ROWS = 258,
@@ -78,26 +78,54 @@ static void encode_dsums(const struct input_job *job, struct input_scratch *scra
     }
 }
 
-// Turns PANEL inputs of each block into steps along its outputs, in the order that encode_lanes gives.
-static void transpose_blocks(vi *steps, struct square square, int64_t stride, int64_t input_panel) {
+// PANEL inputs of a block, each as words that pair the block's sides in int16.
+INLINE void read_inputs(vi *inputs, const vi *block, int64_t input_panel) {
     enum {
         VECTORS = PANEL_STEPS / GROUP_STEPS * GROUP_VECTORS
     };
-    const vi *groups = square.blocks + 2 + input_panel * VECTORS;
-    for (int64_t i = 0; i < square.panels; i++, groups += stride) {
-        for (size_t line = 0; line < VECTORS * sizeof(vi); line += 64)
-            __builtin_prefetch((const char *)(groups + VECTORS) + line, 0, 2);
+    const vi *groups = block + 2 + input_panel * VECTORS;
+    for (size_t line = 0; line < VECTORS * sizeof(vi); line += 64)
+        __builtin_prefetch((const char *)(groups + VECTORS) + line, 0, 2);
+    UNROLLED for (int step = 0; step < PANEL_STEPS; step++) {
+        const vi *group = groups + step / GROUP_STEPS * GROUP_VECTORS;
+        vi a = group_step(group, step % GROUP_STEPS), b = group_step(group + 1, step % GROUP_STEPS);
+        inputs[WORD_VALUES * step] = KERNEL_INT16 ? pair_up(a, b) : a;
+        inputs[KERNEL_INT16 ? 2 * step + 1 : PANEL + step] = KERNEL_INT16 ? pair_up(a >> 16, b >> 16) : b;
+    }
+}
+
+// Turns PANEL inputs of each block into steps along its outputs, in the order that encode_lanes gives.
+static void transpose_blocks(vi *steps, const struct packed *packed, struct square square, int64_t width,
+                             int64_t input_panel) {
+    for (int64_t i = 0; i < square.panels; i++) {
+        const vi *block = square.blocks + i * packed->panel_vectors;
         vi inputs[PANEL_STEPS / LANES][PANEL];
-        UNROLLED for (int step = 0; step < PANEL_STEPS; step++) {
-            const vi *group = groups + step / GROUP_STEPS * GROUP_VECTORS;
-            vi a = group_step(group, step % GROUP_STEPS), b = group_step(group + 1, step % GROUP_STEPS);
-            ((vi *)inputs)[WORD_VALUES * step] = KERNEL_INT16 ? pair_up(a, b) : a;
-            ((vi *)inputs)[KERNEL_INT16 ? 2 * step + 1 : PANEL + step] =
-                KERNEL_INT16 ? pair_up(a >> 16, b >> 16) : b;
-        }
+        if (IS_QUANTISED(packed))
+            cpu_quant_widen(inputs[0], block, packed->quant, width, input_panel * PANEL);
+        else
+            read_inputs((vi *)inputs, block, input_panel);
         for (int part = 0; part < PANEL_STEPS / LANES; part++, steps += 2 * LANES)
             for (int side = 0; side < 2; side++)
                 transpose_square(steps + side, 2, inputs[part] + side * LANES, 1);
+    }
+}
+
+// A quantised matrix has given the gradient of its rotated inputs. This takes it on to the inputs themselves.
+INLINE void rotate_back(panel_sums *sums, int64_t rows, int64_t vectors, const vf *balance) {
+    enum {
+        SPAN = QUANT_GROUP / LANES
+    };
+    for (int64_t first = 0; first < vectors; first += SPAN) {
+        for (int64_t row = 0; row < rows; row += LANES) {
+            vf groups[LANES][SPAN] = {};
+            int64_t count = MIN(rows - row, LANES) * SPAN;
+            for (int64_t i = 0; i < count; i++)
+                groups[i / SPAN][i % SPAN] = sums[(first + i % SPAN) / 2][row + i / SPAN][i % 2];
+            cpu_quant_rotate_back(groups);
+            for (int64_t i = 0; i < count; i++)
+                sums[(first + i % SPAN) / 2][row + i / SPAN][i % 2] =
+                    groups[i / SPAN][i % SPAN] * balance[first + i % SPAN];
+        }
     }
 }
 
@@ -109,6 +137,7 @@ static void input_task(const void *context, int64_t task, int thread) {
     int64_t first_row = task % row_tasks * job->task_rows, rows = MIN(job->task_rows, job->rows - first_row);
     int64_t input_panels = segment_inputs(packed, segment) / PANEL, first_input = segment * SEGMENT_INPUTS;
     const vi *weights = job->matrix->packed, *balance = weights + first_input / LANES;
+    vf unit = vf_splat((float)(1 << quant_widened_shift(packed->quant)));
     for (int64_t i = 0; i < input_panels; i++)
         memset(scratch->sums[i], 0, rows * sizeof scratch->sums[i][0]);
     for (int64_t panel = 0; panel < packed->panels; panel += SEGMENT_PANELS) {
@@ -116,8 +145,9 @@ static void input_task(const void *context, int64_t task, int thread) {
                                 MIN(SEGMENT_PANELS, packed->panels - panel)};
         encode_dsums(job, scratch, square, first_row, rows);
         for (int64_t i = 0; i < input_panels; i++) {
-            memcpy(scratch->block, balance + 2 * i, 2 * sizeof(vi));
-            transpose_blocks(scratch->block + 2, square, packed->panel_vectors, i);
+            for (int side = 0; side < 2; side++)
+                scratch->block[side] = IS_QUANTISED(packed) ? (vi)unit : balance[2 * i + side];
+            transpose_blocks(scratch->block + 2, packed, square, input_panels * PANEL, i);
             struct pass pass = {scratch->sums[i], (const word *)scratch->encoded, scratch->scales,
                                 scratch->block, square.panels * PANEL_STEPS};
             int64_t next = MIN(panel + SEGMENT_PANELS + i, packed->panels - 1);
@@ -125,6 +155,8 @@ static void input_task(const void *context, int64_t task, int thread) {
                                weights + block_offset(packed, next, segment));
         }
     }
+    if (IS_QUANTISED(packed))
+        rotate_back(scratch->sums, rows, 2 * input_panels, (const vf *)balance);
     int64_t inputs = job->matrix->shape.inputs;
     write_sums(job->din + first_row * inputs + first_input, inputs, scratch->sums, rows,
                MIN(SEGMENT_INPUTS, inputs - first_input), job->add);

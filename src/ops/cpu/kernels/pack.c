@@ -1,10 +1,12 @@
 // From a checkpoint's tensors to float32 rows and to the packed form.
 
 #include "ops/cpu/kernels/backward.h"
-#include "ops/cpu/kernels/packed.h"
+#include "ops/cpu/kernels/quant/quant.h"
 
 // Column sizes are summed as integers, so that no split among threads or ranks changes them.
 #define COLUMN_UNIT 0x1p-41f
+// The signs of a group's inputs. No signs have a flatter Hadamard transform.
+#define QUANT_SIGNS 0xE1EA24C4u
 
 static_assert(OPS_MAX_INPUTS * sizeof(int64_t) * 4 <= SHARED_SCRATCH_BYTES, "two bands' sums fit");
 static_assert(OPS_MAX_INPUTS * sizeof(float) * 2 <= THREAD_SCRATCH_BYTES, "a row and its sums fit");
@@ -253,6 +255,20 @@ void cpu_measure_columns(struct backend *backend, int64_t *sums, const struct ma
             sums[i] += job.band_sums[band * job.packed.inputs + i];
 }
 
+// A quantised matrix's errors are large enough to show what balancing costs: a column that is larger than
+// most often has large inputs too, so only the smaller ones are balanced. Scattered signs keep the rotation
+// from gathering inputs that are all alike into one.
+static void temper_balance(float *balance, float *inverse, int64_t inputs) {
+    double total = 0;
+    for (int64_t i = 0; i < inputs; i++)
+        total += balance[i];
+    float mean = (float)(total / (double)inputs);
+    for (int64_t i = 0; i < inputs; i++) {
+        balance[i] = MIN(balance[i], mean) * (QUANT_SIGNS >> i % QUANT_GROUP & 1 ? -1.0f : 1.0f);
+        inverse[i] = 1 / (balance[i] * QUANT_GROUP); // each operand's rotation lengthens it
+    }
+}
+
 static void balance_columns(struct backend *backend, const struct packing *job, const int64_t *sums) {
     if (KERNEL_INT16 && !sums) {
         sums = memset(job->sums, 0, job->shape->inputs * sizeof *sums);
@@ -263,6 +279,8 @@ static void balance_columns(struct backend *backend, const struct packing *job, 
         balance[i] = KERNEL_INT16 && i < job->shape->inputs ? sqrtf((float)sums[i] * COLUMN_UNIT) : 1;
         inverse[i] = 1 / balance[i];
     }
+    if (IS_QUANTISED(&job->packed))
+        temper_balance(balance, inverse, job->shape->inputs);
 }
 
 // Writes the values times their factors, and returns their scale.
@@ -290,9 +308,13 @@ static void pack_side(const struct packing *job, int64_t panel, int64_t segment,
                                         segment * SEGMENT_INPUTS, inputs, PANEL);
         scales[lane] = WITH_STRIP_TYPE(balance_strip, strip, values[lane], inverse_balance, inputs / LANES);
     }
+    if (IS_QUANTISED(&job->packed)) {
+        cpu_quant_pack(block, side, job->packed.quant, values, inputs);
+        return;
+    }
     block[side] = (vi)scales;
     vf factors = 1 / scales;
-    int64_t block_bytes = 2 * sizeof(vi) + steps / GROUP_STEPS * GROUP_BYTES;
+    int64_t block_bytes = block_vectors(QUANT_NONE, inputs) * (int64_t)sizeof(vi);
     for (int64_t step = 0; step < steps; step += LANES) {
         vi square[LANES];
         UNROLLED for (int lane = 0; lane < LANES; lane++) {

@@ -7,6 +7,7 @@
 // The sum runs a segment at a time. In int16, a weight has 12 bits and a scale for its row and
 // segment. Columns are first divided by their size, and the inputs multiplied by it, so that an input
 // is encoded as finely as it matters to the output, whatever outliers the model has learned.
+// quant/format.h has the blocks of a quantised matrix.
 //
 // A gated matrix has gate rows in a panel's first vector, and the matching up rows in its second.
 #pragma once
@@ -20,21 +21,51 @@ enum {
     GROUP_STEPS = 4,     // in int16, four steps are stored in the room of three
     GROUP_VECTORS = 2 * (KERNEL_INT16 ? 3 : 4),
     GROUP_BYTES = GROUP_VECTORS * sizeof(vi),
+    QUANT_GROUP = 32,
+    QUANT_ROW_WORDS = SEGMENT_INPUTS / 4 + 2 * SEGMENT_INPUTS / QUANT_GROUP,
 };
+
+// The float32 kernels are built without the quantised formats.
+#define IS_QUANTISED(packed) (KERNEL_INT16 && (packed)->quant != QUANT_NONE)
+
+INLINE int quant_bits(enum quant quant) {
+    return quant == QUANT_Q4 ? 4 : quant == QUANT_Q6 ? 6 : 8;
+}
+
+// Of a block's scales.
+INLINE int64_t quant_head_vectors(int64_t groups) {
+    return 2 + 2 * ceil_div(groups, 4);
+}
+
+INLINE int64_t block_vectors(enum quant quant, int64_t inputs) {
+    int64_t groups = inputs / QUANT_GROUP;
+    return quant ? quant_head_vectors(groups) + groups * 2 * quant_bits(quant)
+                 : 2 + inputs / WORD_VALUES / GROUP_STEPS * GROUP_VECTORS;
+}
 
 struct packed {
     int64_t inputs; // padded with zeros
     int64_t panels, segments;
-    int64_t panel_outputs; // PANEL, or LANES when gated
-    int64_t panel_vectors; // the size of a panel's blocks
+    int64_t panel_outputs;                // PANEL, or LANES when gated
+    int64_t block_vectors, panel_vectors; // the size of a full block, and of all a panel's
+    int64_t row_words;                    // of a row's encoded inputs to a segment
+    enum quant quant;
 };
 
+INLINE int64_t segment_inputs(const struct packed *packed, int64_t segment) {
+    return MIN(packed->inputs - segment * SEGMENT_INPUTS, SEGMENT_INPUTS);
+}
+
 INLINE struct packed packed_layout(const struct matrix_shape *shape) {
-    struct packed packed = {.inputs = round_up(shape->inputs, PANEL)};
+    struct packed packed = {.quant = KERNEL_INT16 ? shape->quant : QUANT_NONE};
+    packed.inputs = round_up(shape->inputs, packed.quant ? QUANT_GROUP : PANEL);
     packed.panel_outputs = shape->gated ? LANES : PANEL;
     packed.panels = ceil_div(matrix_outputs(shape), packed.panel_outputs);
     packed.segments = ceil_div(packed.inputs, SEGMENT_INPUTS);
-    packed.panel_vectors = 2 * packed.segments + packed.inputs / WORD_VALUES / GROUP_STEPS * GROUP_VECTORS;
+    packed.block_vectors = block_vectors(packed.quant, SEGMENT_INPUTS);
+    packed.panel_vectors = (packed.segments - 1) * packed.block_vectors +
+                           block_vectors(packed.quant, segment_inputs(&packed, packed.segments - 1));
+    packed.row_words = packed.quant ? QUANT_ROW_WORDS : SEGMENT_STEPS;
     return packed;
 }
 
@@ -45,11 +76,7 @@ INLINE int64_t bias_offset(const struct packed *packed, int64_t panel) {
 
 INLINE int64_t block_offset(const struct packed *packed, int64_t panel, int64_t segment) {
     return bias_offset(packed, packed->panels) + panel * packed->panel_vectors +
-           segment * (2 + SEGMENT_STEPS / GROUP_STEPS * GROUP_VECTORS);
-}
-
-INLINE int64_t segment_inputs(const struct packed *packed, int64_t segment) {
-    return MIN(packed->inputs - segment * SEGMENT_INPUTS, SEGMENT_INPUTS);
+           segment * packed->block_vectors;
 }
 
 // Three steps take the top 12 bits of three vectors. Their low four bits are chosen so that the
@@ -88,7 +115,7 @@ INLINE void prefetch_group(const char *group) {
 // One block against a run of rows: their sums gain the products, times the row's scale and the output's.
 struct pass {
     vf (*sums)[2];
-    const word *inputs; // [rows][SEGMENT_STEPS]
+    const word *inputs; // [rows][row_words]
     const float *scales;
     const vi *block;
     int64_t steps;

@@ -14,6 +14,14 @@ INLINE vf vf_max(vf a, vf b) {
     return _mm256_max_ps(a, b);
 }
 
+INLINE vf vf_min(vf a, vf b) {
+    return _mm256_min_ps(a, b);
+}
+
+INLINE vf vf_sqrt(vf a) {
+    return _mm256_sqrt_ps(a);
+}
+
 INLINE vi vf_round(vf a) {
     return (vi)_mm256_cvtps_epi32(a);
 }
@@ -63,4 +71,22 @@ INLINE pair_sum pair_sum_add(pair_sum sum, vi a, vi b) {
 
 INLINE vi pair_sum_total(pair_sum sum) {
     return sum;
+}
+
+INLINE vi vi_look_up(vi table, vi codes) {
+    return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+}
+
+// Widening each product would take a second multiply, and halve the speed.
+#define QUAD_SUMS_ARE_SHORT true
+#define QUAD_OFFSET 128
+
+INLINE vi quad_sum_add(vi sum, vi weights, vi inputs) {
+    __m256i products = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+    __asm__("vpaddw %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
+}
+
+INLINE vi quad_sum_times(vi sum, vi factor) {
+    return (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factor);
 }

@@ -16,6 +16,14 @@ INLINE vf vf_max(vf a, vf b) {
     return _mm512_max_ps(a, b);
 }
 
+INLINE vf vf_min(vf a, vf b) {
+    return _mm512_min_ps(a, b);
+}
+
+INLINE vf vf_sqrt(vf a) {
+    return _mm512_sqrt_ps(a);
+}
+
 INLINE vi vf_round(vf a) {
     return (vi)_mm512_cvtps_epi32(a);
 }
@@ -69,4 +77,15 @@ INLINE pair_sum pair_sum_add(pair_sum sum, vi a, vi b) {
 
 INLINE vi pair_sum_total(pair_sum sum) {
     return (vi)sum;
+}
+
+INLINE vi vi_look_up(vi table, vi codes) {
+    return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
+
+#define QUAD_SUMS_ARE_SHORT false
+#define QUAD_OFFSET 128
+
+INLINE vi quad_sum_add(vi sum, vi weights, vi inputs) {
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
 }

@@ -1,4 +1,4 @@
-// NEON, on 64-bit Arm.
+// NEON, on 64-bit Arm. The dotprod tier is this header too, compiled with that extension.
 #pragma once
 
 #include <arm_neon.h>
@@ -12,6 +12,14 @@ INLINE vf vf_fma(vf a, vf b, vf c) {
 
 INLINE vf vf_max(vf a, vf b) {
     return (vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE vf vf_min(vf a, vf b) {
+    return (vf)vminq_f32((float32x4_t)a, (float32x4_t)b);
+}
+
+INLINE vf vf_sqrt(vf a) {
+    return (vf)vsqrtq_f32((float32x4_t)a);
 }
 
 INLINE vi vf_round(vf a) {
@@ -50,3 +58,22 @@ INLINE pair_sum pair_sum_add(pair_sum sum, vi a, vi b) {
 INLINE vi pair_sum_total(pair_sum sum) {
     return (vi)vpaddq_s32(sum.low, sum.high);
 }
+
+INLINE vi vi_look_up(vi table, vi codes) {
+    return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+}
+
+#define QUAD_SUMS_ARE_SHORT false
+#define QUAD_OFFSET 0
+
+#ifdef __ARM_FEATURE_DOTPROD
+INLINE vi quad_sum_add(vi sum, vi weights, vi inputs) {
+    return (vi)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+}
+#else
+INLINE vi quad_sum_add(vi sum, vi weights, vi inputs) {
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)weights), vget_low_s8((int8x16_t)inputs));
+    int16x8_t high = vmull_high_s8((int8x16_t)weights, (int8x16_t)inputs);
+    return (vi)vpadalq_s16((int32x4_t)sum, vpaddq_s16(low, high));
+}
+#endif
