@@ -44,9 +44,9 @@ static char *pack_copies(const struct subject *subject, struct matrix *matrix, i
 }
 
 static void time_linear(const struct subject *subject, int64_t rows, int64_t inputs, int64_t outputs,
-                        enum activation activation) {
+                        enum activation activation, enum quant quant) {
     struct backend *backend = subject->backend;
-    struct matrix matrix = {.shape = {inputs, 1, {outputs}, .gated = false}};
+    struct matrix matrix = {.shape = {inputs, 1, {outputs}, .quant = quant}};
     int64_t bytes = round_up(backend->ops->matrix_bytes(&matrix.shape), OPS_ALIGNMENT);
     int64_t copies = WEIGHT_BYTES / bytes;
     char *memory = pack_copies(subject, &matrix, copies, bytes);
@@ -60,8 +60,9 @@ static void time_linear(const struct subject *subject, int64_t rows, int64_t inp
     double best = 0;
     TIME_BEST(best, rows < 32 ? 200 : 20,
               (matrix.packed = memory + run % copies * bytes, backend->ops->linear(backend, &args)))
-    printf("linear %4lld x %4lld x %4lld   %6.1f GOP/s  %5.1f GB/s\n", (long long)rows, (long long)inputs,
-           (long long)outputs, 2e-9 * (double)(rows * inputs * outputs) / best, 1e-9 * (double)bytes / best);
+    printf("%-6s %4lld x %4lld x %4lld   %6.1f GOP/s  %5.1f GB/s\n", quant ? quant_name(quant) : "linear",
+           (long long)rows, (long long)inputs, (long long)outputs,
+           2e-9 * (double)(rows * inputs * outputs) / best, 1e-9 * (double)bytes / best);
     release_all(subject);
 }
 
@@ -213,11 +214,13 @@ static void time_pick(const struct subject *subject, const char *name, struct pi
 void time_operations(const struct subject *subject) {
     printf("%s %s\n", subject->tier, subject->precision);
     const int64_t rows[] = {1, 2, 3, 4, 8, 16, 64, 256};
-    for (size_t i = 0; i < COUNT_OF(rows); i++)
-        time_linear(subject, rows[i], 2048, 6144, ACTIVATION_NONE);
-    time_linear(subject, 256, 6144, 2048, ACTIVATION_NONE);
-    time_linear(subject, 512, 1024, 4096, ACTIVATION_GELU_TANH);
-    time_linear(subject, 400, 4096, 1024, ACTIVATION_NONE);
+    for (enum quant quant = QUANT_NONE; quant <= (subject->is_float32 ? QUANT_NONE : QUANT_Q4); quant++) {
+        for (size_t i = 0; i < COUNT_OF(rows); i++)
+            time_linear(subject, rows[i], 2048, 6144, ACTIVATION_NONE, quant);
+        time_linear(subject, 256, 6144, 2048, ACTIVATION_NONE, quant);
+        time_linear(subject, 512, 1024, 4096, ACTIVATION_GELU_TANH, quant);
+        time_linear(subject, 400, 4096, 1024, ACTIVATION_NONE, quant);
+    }
     time_attention(subject, (struct head_shape){16, 16, 64}, 512, 4096);
     time_attention(subject, (struct head_shape){16, 16, 80}, 400, 1200);
     time_attention(subject, (struct head_shape){16, 8, 128}, 256, 1024);
