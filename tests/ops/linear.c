@@ -39,6 +39,10 @@ static const struct linear_case cases[] = {
     {{88, 1, {136}, .gated = false}, 66, ACTIVATION_GELU_ERF, .has_bias = true, NARROW},
     {{136, 1, {72}, .gated = false}, 66, .has_bias = true, .narrow_in = true},
 
+    // Large enough for Strassen's algorithm, with odd rows, odd panels and a short segment.
+    {{540, 1, {140}, .gated = false}, 49, ACTIVATION_GELU_TANH, .has_bias = true, .add = true},
+    {{700, 2, {75, 75}, .gated = true}, 50, ACTIVATION_SILU, .has_outliers = true},
+
     // Plain and round enough for cuBLASLt to be tried.
     {{256, 1, {512}, .gated = false}, 64, NARROW}, // and on two ranks too
     {{256, 1, {256}, .gated = false}, 80, .add = true, .narrow_in = true},
@@ -145,6 +149,23 @@ static void check_extremes(const struct subject *subject) {
     release_all(subject);
 }
 
+// Lone inputs are encoded largest, and Strassen's algorithm adds them across rows and halves of a segment.
+static void check_spikes(const struct subject *subject) {
+    enum {
+        INPUTS = 512
+    };
+    begin_case("linear on lone inputs");
+    struct linear_case test = {{INPUTS, 1, {128}, .gated = false}, .rows = 520};
+    float *in = HOST_ARRAY(float, test.rows *INPUTS);
+    memset(in, 0, test.rows * INPUTS * sizeof *in);
+    for (int64_t i = 0; i < 2 * test.rows; i++)
+        in[i * INPUTS / 2] = (float)(random_below(3) - 1);
+    struct product product = product_make(subject, &test, NULL, in);
+    const float *whole = product_run(subject, &product, 0, test.rows, test.rows);
+    product_expect_same(subject, &product, whole, 0, test.rows, 40);
+    release_all(subject);
+}
+
 // On the CPU, more rows of this width than it encodes at once.
 static void check_widest(const struct subject *subject) {
     begin_case("linear on the most inputs");
@@ -168,5 +189,6 @@ void check_linear(struct subject *subject) {
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         check_case(subject, &cases[i]);
     check_extremes(subject);
+    check_spikes(subject);
     check_widest(subject);
 }

@@ -3,11 +3,13 @@
 
 #include "ops/cpu/kernels/backward.h"
 #include "ops/cpu/kernels/quant/quant.h"
+#include "ops/cpu/kernels/strassen.h"
 
 enum {
     TASK_ROWS = 258, // a segment of their inputs stays in the level-2 cache
     TASK_PANELS = 256 / PANEL,
-    FEW_ROWS = 4, // up to here, weights go straight from memory to registers
+    FEW_ROWS = 4,     // up to here, weights go straight from memory to registers
+    PAIRED_ROWS = 48, // from here, and from PASS_PANELS, Strassen's algorithm repays its sums
     ENCODE_ROWS = 8,
     PREFETCH_BYTES = 2048,
 };
@@ -17,38 +19,48 @@ struct product {
     struct linear_args args;
     struct packed packed;
     const vi *weights;
-    word *inputs;  // [segments][rows][row_words]
-    float *scales; // [segments][rows]
+    word *inputs;           // [segments][rows][row_words]
+    float *scales;          // [segments][rows]
+    struct row_pair *pairs; // [segments][rows / 2], in place of those two
     int64_t task_rows, task_panels;
-    bool keeps_sums; // a gated matrix gives its gates and its ups, and not their products
+    int64_t wide_tasks; // of paired panels; the rest have one pair each
+    bool keeps_sums;    // a gated matrix gives its gates and its ups, and not their products
 };
 
 struct task_scratch {
-    vi steps[SEGMENT_STEPS][2]; // one block, unpacked; it stays in the level-1 cache
-    vf sums[TASK_PANELS][TASK_ROWS + 1][2];
+    union {
+        vi steps[SEGMENT_STEPS][2]; // one block, unpacked; it stays in the level-1 cache
+        struct panel_pair pairs[PASS_PANELS / 2];
+    };
+    vf sums[TASK_PANELS][SUM_ROWS][2];
 };
 static_assert(sizeof(struct task_scratch) <= THREAD_SCRATCH_BYTES, "a task fits");
+
+// Returns the scale.
+INLINE float encode_row(const struct product *job, word *to, int64_t row, int64_t segment) {
+    int64_t width = job->args.matrix->shape.inputs;
+    int64_t first = segment * SEGMENT_INPUTS, count = segment_inputs(&job->packed, segment) / LANES;
+    const float *in = job->args.in + row * width + first;
+    const vf *balance = (const vf *)job->weights + first / LANES;
+    vf values[SEGMENT_INPUTS / LANES];
+    for (int64_t i = 0; i < count; i++)
+        values[i] = vf_load_first(in + i * LANES, width - first - i * LANES) * balance[i];
+    if (IS_QUANTISED(&job->packed)) {
+        cpu_quant_encode(to, job->packed.quant, values, count * LANES);
+        return 1;
+    }
+    float scale = pairable_scale(length_scale(sum_squares(values, count)), values, count);
+    encode(to, values, count, 1 / scale);
+    return scale;
+}
 
 static void encode_rows(const void *context, int64_t task, int thread) {
     (void)thread;
     const struct product *job = context;
-    int64_t rows = job->args.rows, width = job->args.matrix->shape.inputs;
-    for (int64_t row = task * ENCODE_ROWS; row < MIN(rows, (task + 1) * ENCODE_ROWS); row++) {
-        for (int64_t segment = 0; segment < job->packed.segments; segment++) {
-            int64_t first = segment * SEGMENT_INPUTS, count = segment_inputs(&job->packed, segment) / LANES;
-            const float *in = job->args.in + row * width + first;
-            const vf *balance = (const vf *)job->weights + first / LANES;
-            vf values[SEGMENT_INPUTS / LANES];
-            for (int64_t i = 0; i < count; i++)
-                values[i] = vf_load_first(in + i * LANES, width - first - i * LANES) * balance[i];
-            int64_t slot = segment * rows + row;
-            word *to = job->inputs + slot * job->packed.row_words;
-            if (IS_QUANTISED(&job->packed))
-                cpu_quant_encode(to, job->packed.quant, values, count * LANES);
-            else
-                job->scales[slot] = encode_by_length(to, values, count);
-        }
-    }
+    int64_t rows = job->args.rows;
+    for (int64_t row = task * ENCODE_ROWS; row < MIN(rows, (task + 1) * ENCODE_ROWS); row++)
+        for (int64_t segment = 0, slot = row; segment < job->packed.segments; segment++, slot += rows)
+            job->scales[slot] = encode_row(job, job->inputs + slot * job->packed.row_words, row, segment);
 }
 
 INLINE void add_to_sums(int rows, const struct tile *tile, const struct pass *pass, int64_t first) {
@@ -237,6 +249,70 @@ static void multiply(struct product *job) {
     pool_run(pool, row_tasks * ceil_div(panels, job->task_panels), multiply_task, job);
 }
 
+// An odd last row is paired with itself.
+static void encode_pairs(const void *context, int64_t task, int thread) {
+    (void)thread;
+    const struct product *job = context;
+    int64_t rows = job->args.rows;
+    for (int64_t row = task * ENCODE_ROWS; row < MIN(rows, (task + 1) * ENCODE_ROWS); row += 2) {
+        for (int64_t segment = 0; segment < job->packed.segments; segment++) {
+            struct row_pair *pair = job->pairs + segment * ceil_div(rows, 2) + row / 2;
+            vi encoded[2][SEGMENT_STEPS / LANES];
+            for (int i = 0; i < 2; i++)
+                pair->scales[i] = encode_row(job, (word *)encoded[i], MIN(row + i, rows - 1), segment);
+            cpu_pair_rows(pair, encoded[0], encoded[1], segment_inputs(&job->packed, segment) / WORD_VALUES);
+        }
+    }
+}
+
+static struct piece paired_piece(const struct product *job, int64_t task) {
+    int64_t row_tasks = ceil_div(job->args.rows, job->task_rows), column = task / row_tasks;
+    int64_t first_row = task % row_tasks * job->task_rows, wide = MIN(column, job->wide_tasks);
+    int64_t first_panel = wide * PASS_PANELS + (column - wide) * 2;
+    return (struct piece){first_row, MIN(job->task_rows, job->args.rows - first_row), first_panel,
+                          MIN(column < job->wide_tasks ? PASS_PANELS : 2, job->packed.panels - first_panel)};
+}
+
+static void paired_task(const void *context, int64_t task, int thread) {
+    const struct product *job = context;
+    const struct packed *packed = &job->packed;
+    struct task_scratch *scratch = thread_scratch(job->cpu, thread);
+    struct piece piece = paired_piece(job, task);
+    int64_t next_panel = paired_piece(job, task + pool_threads(job->cpu->pool)).first_panel; // most likely
+    struct paired_pass pass = {scratch->sums, .panels = scratch->pairs, .row_pairs = ceil_div(piece.rows, 2),
+                               .panel_pairs = ceil_div(piece.panels, 2),
+                               .next_stride = packed->panel_vectors};
+    for (int64_t i = 0; i < 2 * pass.panel_pairs; i++)
+        memset(scratch->sums[i], 0, 2 * pass.row_pairs * sizeof scratch->sums[i][0]);
+    for (int64_t segment = 0; segment < packed->segments; segment++) {
+        const vi *blocks = job->weights + block_offset(packed, piece.first_panel, segment);
+        pass.rows = job->pairs + segment * ceil_div(job->args.rows, 2) + piece.first_row / 2;
+        pass.steps = segment_inputs(packed, segment) / WORD_VALUES;
+        pass.next_blocks = segment + 1 < packed->segments
+                               ? blocks + packed->block_vectors
+                               : job->weights + block_offset(packed, next_panel, 0);
+        for (int64_t i = 0; i < piece.panels; i += 2) // an odd last panel is paired with itself
+            cpu_pair_blocks(&scratch->pairs[i / 2], blocks + i * packed->panel_vectors,
+                            blocks + MIN(i + 1, piece.panels - 1) * packed->panel_vectors, pass.steps);
+        cpu_multiply_pairs(&pass);
+    }
+    finish(job, scratch, piece);
+}
+
+// The last tasks are narrow, so that the threads end together. Each run of rows pairs the weights again, so
+// there are more than one only when they do not fit, or threads would be idle.
+static void multiply_paired(struct product *job) {
+    int64_t rows = job->args.rows, panels = job->packed.panels, threads = pool_threads(job->cpu->pool);
+    job->pairs = shared_scratch(job->cpu);
+    pool_run(job->cpu->pool, ceil_div(rows, ENCODE_ROWS), encode_pairs, job);
+
+    int64_t runs = MAX(ceil_div(rows, SUM_ROWS - 1), MIN(ceil_div(4 * threads, panels), rows / PAIRED_ROWS));
+    job->task_rows = round_up(ceil_div(rows, runs), 2 * TILE_ROWS);
+    job->wide_tasks = MAX(panels / PASS_PANELS - (threads - 1), 0);
+    int64_t columns = job->wide_tasks + ceil_div(panels - job->wide_tasks * PASS_PANELS, 2);
+    pool_run(job->cpu->pool, ceil_div(rows, job->task_rows) * columns, paired_task, job);
+}
+
 static void run_product(struct backend *backend, const struct linear_args *args, bool keeps_sums) {
     const struct matrix_shape *shape = &args->matrix->shape;
     struct product job = {.cpu = cpu_of(backend),
@@ -246,15 +322,18 @@ static void run_product(struct backend *backend, const struct linear_args *args,
                           .keeps_sums = keeps_sums};
     job.args.all_outputs = args->all_outputs ? args->all_outputs : matrix_outputs(shape);
     int64_t width = job.args.all_outputs * (keeps_sums && shape->gated ? 2 : 1);
-    int64_t fit =
-        SHARED_SCRATCH_BYTES / (job.packed.segments * (job.packed.row_words + 1) * (int64_t)sizeof(word));
+    bool is_paired = KERNEL_INT16 && !job.packed.quant && args->rows >= PAIRED_ROWS &&
+                     job.packed.panels >= PASS_PANELS && job.packed.inputs >= SEGMENT_INPUTS;
+    int64_t room = SHARED_SCRATCH_BYTES / job.packed.segments;
+    int64_t fit = is_paired ? room / (int64_t)sizeof(struct row_pair) * 2
+                            : room / ((job.packed.row_words + 1) * (int64_t)sizeof(word));
     for (int64_t done = 0; done < args->rows; done += job.args.rows) {
         int64_t left = args->rows - done;
         job.args.rows = ceil_div(left, ceil_div(left, fit));
         job.args.in = args->in + done * shape->inputs;
         job.args.out = args->out + done * width;
         job.args.changes = args->changes ? args->changes + done : NULL;
-        multiply(&job);
+        (is_paired ? multiply_paired : multiply)(&job);
     }
 }
 

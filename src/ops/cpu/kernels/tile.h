@@ -84,13 +84,17 @@ INLINE float length_scale(vf squares) {
     return KERNEL_INT16 ? sqrtf(vf_sum(squares) + 1e-34f) * (1.0f / ENCODED_LENGTH) : 1;
 }
 
-INLINE float encode_by_length(word *to, const vf *values, int64_t count) {
+INLINE vf sum_squares(const vf *values, int64_t count) {
     vf even = {}, odd = {};
     for (int64_t i = 0; KERNEL_INT16 && i < count; i += 2) {
         even = vf_fma(values[i], values[i], even);
         odd = vf_fma(values[i + 1], values[i + 1], odd);
     }
-    float scale = length_scale(even + odd);
+    return even + odd;
+}
+
+INLINE float encode_by_length(word *to, const vf *values, int64_t count) {
+    float scale = length_scale(sum_squares(values, count));
     encode(to, values, count, 1 / scale);
     return scale;
 }
