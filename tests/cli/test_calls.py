@@ -34,6 +34,8 @@ def model(checkpoint):
         ("run here.txt", 2, "here.txt is a file, not a prompt"),
         ("run", 2, "there is no prompt"),
         ("run hi --quantization awq", 2, "not supported by this version"),
+        ("run hi --quant q5", 2, "--quant must be one of"),
+        ("run hi --quant q4 --dtype float32", 1, "cannot go with --dtype float32"),
         ("run hi --device tpu", 2, "--device must be one of"),
         ("run hi --gpu-memory-utilization 0", 2, "--gpu-memory-utilization must be"),
         ("run hi --device cuda", 1, "--device cuda: "),

@@ -86,6 +86,7 @@ def test_a_resume_refuses_whatever_has_changed(qvl, model, checkpoint, batch, ou
     assert "fewer requests" in through_a_pipe(requests[:2])
     assert "temperature has changed (it was 0.7)" in batch(requests, "--resume", status=1)
     assert "dtype has changed" in batch(requests, *resume, "--dtype=float32", status=1)
+    assert "quant has changed" in batch(requests, *resume, "--quant=q8", status=1)
     assert "weights" in batch(requests, *resume, "-m", checkpoint("qwen3_vl", seed=1), status=1)
     write_picture(picture, 64, 64, variant=1)
     assert "its line 2 answers, or a file that it names, has changed" in batch(requests, *resume, status=1)

@@ -59,21 +59,23 @@ def mixed(pictures, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [(family, "auto") for family in VISION_FAMILIES] + [("qwen3_vl", "float32")]
+    ("family", "precision"),
+    [(family, "--dtype=auto") for family in VISION_FAMILIES]
+    + [("qwen3_vl", "--dtype=float32"), ("qwen3_vl_moe", "--quant=q4")],
 )
-def test_threads_chunks_and_batch_mates_change_no_bit(qvl, checkpoint, mixed, family, dtype):
+def test_threads_chunks_and_batch_mates_change_no_bit(qvl, checkpoint, mixed, family, precision):
     def run(flags):
-        return bits(qvl.batch(checkpoint(family), mixed, "--dtype", dtype, *SMALL, *flags))
+        return bits(qvl.batch(checkpoint(family), mixed, precision, *SMALL, *flags))
 
     alone = run(ALONE)
     for flags in SETTINGS:
         assert run(flags) == alone, flags
 
 
-@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize("precision", ["--dtype=auto", "--dtype=float32", "--quant=q8"])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl_moe"])
-def test_scoring_gives_the_bits_of_decoding(qvl, checkpoint, pictures, family, dtype):
-    flags = ["--dtype", dtype, *SMALL]
+def test_scoring_gives_the_bits_of_decoding(qvl, checkpoint, pictures, family, precision):
+    flags = [precision, *SMALL]
     # The replies cross from the first block of attention keys into the second.
     request = ask(image(pictures[0]), text("Go on."), n=3, max_tokens=90)
     [sampled] = qvl.batch(checkpoint(family), [request], *flags)

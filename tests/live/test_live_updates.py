@@ -60,6 +60,18 @@ def test_parts_of_stacked_matrices_change_alone(cpu, checkpoint, staging):
         assert [line[-2:] for line in metrics.splitlines() if line.startswith("qvl:tower_runs")] == [" 3"]
 
 
+def test_quantised_weights_follow_updates_and_sleep(cpu, checkpoint):
+    old, new, quant = checkpoint(MOE), checkpoint(MOE, seed=1), ("quant", "q4")
+    after = cpu.fresh(new, TEXT, cpu.look, options=quant)
+    assert after != cpu.fresh(new, TEXT, cpu.look)
+    with cpu.engine(old, *quant) as engine:
+        engine.update(read_checkpoint(new))
+        assert engine.answers(TEXT, cpu.look) == after
+        engine("sleep", 1)
+        engine("wake")
+        assert engine.answers(TEXT, cpu.look) == after
+
+
 @pytest.mark.parametrize(("width", "square"), [(48, "gate_up_proj"), (96, "down_proj")])
 def test_a_square_expert_tensor_needs_its_partner(cpu, checkpoint, width, square):
     def model(**options):

@@ -60,6 +60,11 @@ def test_28_query_and_4_key_heads_on_3_4_and_8_ranks(qvl, checkpoint, requests, 
 
 
 @pytest.mark.usefixtures("plain_build")
+def test_quantised_weights(qvl, checkpoint, requests, tmp_path):
+    check_splits(qvl, checkpoint("qwen3_vl_moe"), requests, tmp_path, [(3, 1)], "--quant", "q4")
+
+
+@pytest.mark.usefixtures("plain_build")
 def test_gathers_of_several_megabytes(qvl, checkpoint):
     model = checkpoint("qwen3_vl", text={"intermediate_size": 5000})
     request = [ask(text("Many rows. " * 100), prompt_logprobs=1, max_tokens=1)]

@@ -109,8 +109,9 @@ def test_the_rate_warms_up_and_decays(qvl, checkpoint, tmp_path, schedule, decay
     [
         ("qwen3_vl_moe", ("--lora-target", "qkv", "linear_fc1", "q_proj,o_proj")),
         ("qwen2_5_vl", ("--lora-rank", 0, "--lr", 1e-3)),
+        ("qwen3_vl_moe", ("--lora-target", "qkv", "q_proj", "--quant", "q4")),
     ],
-    ids=["tower adapter and experts", "every weight"],
+    ids=["tower adapter and experts", "every weight", "quantised"],
 )
 def test_the_ratio_is_exactly_one_after_updates(qvl, checkpoint, rows, tmp_path, family, flags):
     """Each step meets the same pictures and prefixes, so a cache that outlived an update would show."""
