@@ -36,6 +36,7 @@ foreach(layer ${QVL_LAYERS})
   add_subdirectory(src/${layer})
 endforeach()
 include(cmake/install.cmake)
+add_subdirectory(bench/speed_limits)
 
 if(QVL_TESTS)
   enable_testing()

@@ -23,6 +23,7 @@ VENV := .venv
 TEST_TOOLS := .venv/test.installed
 REFERENCE_TOOLS := .venv/reference.installed
 VERL_TOOLS := .venv/verl.installed
+OPENVINO_TOOLS := .venv-openvino/installed
 endif
 RUN_PYTHON := PYTHONPATH=python:tests $(VENV)/bin/python
 
@@ -112,8 +113,12 @@ verl-check: all $(VERL_TOOLS)
 update-bench: build-plain $(TEST_TOOLS)
 	$(RUN_PYTHON) -m bench.update --build $(BUILD) $(ARGS)
 
-parity bench: all $(REFERENCE_TOOLS)
-	$(RUN_PYTHON) -m $@ --qvl $(BUILD)/qvl $(ARGS)
+parity: all $(REFERENCE_TOOLS)
+	$(RUN_PYTHON) -m parity --qvl $(BUILD)/qvl $(ARGS)
+
+bench: all $(REFERENCE_TOOLS) $(OPENVINO_TOOLS)
+	cmake --build $(BUILD) --target speed_limits
+	$(RUN_PYTHON) -m bench --qvl $(BUILD)/qvl $(if $(OPENVINO_TOOLS),--openvino .venv-openvino) $(ARGS)
 
 trl-check: all $(REFERENCE_TOOLS)
 	$(RUN_PYTHON) -m parity.trl_rollouts --qvl $(BUILD)/qvl $(ARGS)
@@ -128,9 +133,9 @@ swift-check: test-packages .venv-swift/installed
 	PYTHONPATH=python:tests .venv-swift/bin/python -m parity.swift_answers --qvl $(BUILD)/qvl
 	PYTHONPATH=python:tests .venv-swift/bin/python -m parity.swift_client --qvl $(BUILD)/qvl
 
-.venv-swift/installed: requirements/swift.txt | test-packages
-	$(PYTHON) -m venv .venv-swift
-	.venv-swift/bin/pip install -q -r $<
+.venv-%/installed: requirements/%.txt | test-packages
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
 	@touch $@
 
 gpu-bundle-folder: test-packages

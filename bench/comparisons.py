@@ -3,19 +3,17 @@
 import json
 import shlex
 import struct
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from bench import workloads
-from bench.engines import Engine, LineEngine, Server
-from bench.workloads import DECODE_TOKENS, about_picture, story, time_request
+from bench.engines import Engine, LineEngine, Server, python_with
+from bench.workloads import DECODE_TOKENS, about_picture, make_request, story, time_request, time_requests
 from support import ranks
 from support.adapters import PREFIX, draw_pair
 from support.checkpoints import write_checkpoint, write_safetensors
@@ -33,17 +31,15 @@ Pair = tuple[float, float]  # without, and with
 
 def qvl_server(qvl: Path, checkpoint: Path, flags: Sequence[str]) -> Server:
     words = [str(qvl.resolve()), "serve", str(checkpoint), *flags]
-    return Server("qvl serve", shlex.join(words) + " --port {port}")
+    return Server(shlex.join(words) + " --port {port}")
 
 
 def qvl_batch(qvl: Path, checkpoint: Path, flags: Sequence[str]) -> LineEngine:
-    return LineEngine("qvl", [qvl.resolve(), "batch", "-m", checkpoint, *flags, "-"])
+    return LineEngine([qvl.resolve(), "batch", "-m", checkpoint, *flags, "-"], ["tokenize"])
 
 
 def qvl_python(qvl: Path, checkpoint: Path, flags: Sequence[str]) -> LineEngine:
-    library = f"QVL_LIBRARY={qvl.resolve().with_name('libqvl.so')}"
-    command = ["env", library, sys.executable, "-m", "bench.python_batch", checkpoint, *flags]
-    return LineEngine("qvl Python", command)
+    return LineEngine([*python_with(qvl), "-m", "bench.python_batch", checkpoint, *flags])
 
 
 def qvl_ranks(qvl: Path, checkpoint: Path, flags: Sequence[str]) -> LineEngine:
@@ -74,10 +70,7 @@ def stream_rate(engine: Engine, count: int, serial: int) -> float:
     def time_all(label: int, tokens: int) -> float:
         prompts = [story(f"{label}{count}{index}", serial) for index in range(count)]
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        began = time.perf_counter()
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(lambda prompt: time_request(engine, prompt, tokens, fields=streamed), prompts))
-        return time.perf_counter() - began
+        return time_requests(engine, [make_request(text, tokens, fields=streamed) for text in prompts]).value
 
     return count * DECODE_TOKENS / (time_all(4, 1 + DECODE_TOKENS) - time_all(5, 1))
 

@@ -11,8 +11,11 @@ import tempfile
 import time
 import urllib.request
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from urllib.error import HTTPError
 
 from support.program import Json
@@ -21,10 +24,25 @@ START_TIMEOUT_S = 600
 REQUEST_TIMEOUT_S = 3600
 STOP_TIMEOUT_S = 20
 POLL_S = 0.02
+# Some engines would report their use, or ask the hub about a folder.
+OFFLINE = os.environ | {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 
 class BenchError(Exception):
     """An engine failed, or did other work than it was asked for."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a workload needs of an engine whose size is fixed when it starts."""
+
+    streams: int = 1
+    tokens: int = 2048  # of all the streams together
 
 
 class Child:
@@ -38,6 +56,7 @@ class Child:
             stdout=subprocess.PIPE if piped else self.log,
             stderr=self.log,
             encoding="utf-8",
+            env=OFFLINE,
             start_new_session=True,
         )
         self.peak_bytes = 0
@@ -52,7 +71,7 @@ class Child:
 
     def failure(self, what: str) -> BenchError:
         self.log.seek(0)
-        return BenchError(f"{what}. Its last output:\n{self.log.read()[-2000:]}")
+        return BenchError(f"{what}. Its last output:\n{self.log.read()[-4000:]}")
 
     def stop(self) -> int:
         """Return the peak resident memory of the largest process, mapped files included."""
@@ -68,9 +87,10 @@ class Child:
 
 
 class Engine(ABC):
-    def __init__(self, name: str, is_ours_to_start: bool = True) -> None:
-        self.name = name
-        self.is_ours_to_start = is_ours_to_start
+    is_ours_to_start = True
+
+    def __init__(self, lacks: Collection[str]) -> None:
+        self.lacks = lacks  # the workloads that it cannot do
         self.child: Child | None = None
         self.peak_bytes = 0  # over all of its runs
 
@@ -78,7 +98,15 @@ class Engine(ABC):
     def start(self) -> None: ...
 
     @abstractmethod
-    def ask(self, request: Json) -> Json: ...
+    def ask_all(self, requests: list[Json]) -> list[Json]:
+        """The requests run together."""
+
+    @abstractmethod
+    def count_tokens(self, text: str) -> int: ...
+
+    def make_room(self, room: Room) -> bool:
+        """Return whether that took a fresh start."""
+        return False
 
     def __enter__(self) -> None:
         try:
@@ -94,26 +122,34 @@ class Engine(ABC):
 
 
 class LineEngine(Engine):
-    """A command that answers each line of its input with a line, as `qvl batch -` does."""
+    """A command that reads arrays of requests, and answers each with a line, as `qvl batch -` does."""
 
-    def __init__(self, name: str, command: Sequence[object]) -> None:
-        super().__init__(name)
+    def __init__(self, command: Sequence[object], lacks: Collection[str] = ()) -> None:
+        super().__init__(lacks)
         self.command = [str(word) for word in command]
 
     def start(self) -> None:
         self.child = Child(self.command, piped=True)
 
-    def ask(self, request: Json) -> Json:
+    def ask_all(self, requests: list[Json]) -> list[Json]:
         assert self.child
-        requests, replies = self.child.process.stdin, self.child.process.stdout
-        assert requests
-        assert replies
+        process = self.child.process
+        assert process.stdin
+        assert process.stdout
         with suppress(BrokenPipeError):
-            print(json.dumps(request), file=requests, flush=True)
-        if not (line := replies.readline()):
+            print(json.dumps(requests), file=process.stdin, flush=True)
+        lines = [process.stdout.readline() for _ in requests]
+        if not all(lines):
             raise self.child.failure("it ended without a reply")
-        reply: Json = json.loads(line)
-        return reply
+        return [json.loads(line) for line in lines]
+
+    def count_tokens(self, text: str) -> int:
+        return int(self.ask_all([{"tokenize": text}])[0]["count"])
+
+
+def python_with(qvl: Path) -> list[str]:
+    """A command for Python, whose package qvl then loads the library beside this program."""
+    return ["env", f"QVL_LIBRARY={qvl.resolve().with_name('libqvl.so')}", sys.executable]
 
 
 def free_port() -> int:
@@ -132,8 +168,9 @@ def sum_up_stream(text: str) -> Json:
 class Server(Engine):
     """An OpenAI-compatible server: one that runs at a URL, or a command that listens on 127.0.0.1:{port}."""
 
-    def __init__(self, name: str, location: str) -> None:
-        super().__init__(name, is_ours_to_start=not location.startswith(("http://", "https://")))
+    def __init__(self, location: str, lacks: Collection[str] = ()) -> None:
+        super().__init__(lacks)
+        self.is_ours_to_start = not location.startswith(("http://", "https://"))
         if self.is_ours_to_start and "{port}" not in location:
             raise ValueError(f"{location!r} is neither a URL nor a command with {{port}} in it")
         self.location = location
@@ -144,8 +181,11 @@ class Server(Engine):
     def call(self, path: str, body: Json | None = None) -> Json:
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
-        with self.opener.open(request, timeout=REQUEST_TIMEOUT_S) as response:
-            text = response.read().decode(errors="replace")
+        try:
+            with self.opener.open(request, timeout=REQUEST_TIMEOUT_S) as response:
+                text = response.read().decode(errors="replace")
+        except HTTPError as error:
+            raise OSError(f"{error}: {error.read(500).decode(errors='replace')}") from error
         reply: Json = sum_up_stream(text) if body and body.get("stream") else json.loads(text)
         return reply
 
@@ -167,7 +207,13 @@ class Server(Engine):
             time.sleep(POLL_S)
 
     def ask(self, request: Json) -> Json:
-        try:
-            return self.call("/v1/chat/completions", {"model": self.model, **request})
-        except HTTPError as error:
-            raise BenchError(f"{error}: {error.read(500).decode(errors='replace')}") from error
+        return self.call("/v1/chat/completions", {"model": self.model, **request})
+
+    def ask_all(self, requests: list[Json]) -> list[Json]:
+        if len(requests) == 1:
+            return [self.ask(requests[0])]
+        with ThreadPoolExecutor(len(requests)) as pool:
+            return list(pool.map(self.ask, requests))
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.call("/tokenize", {"model": self.model, "prompt": text})["tokens"])

@@ -1,9 +1,10 @@
 """`qvl batch -` through the Python package: python -m bench.python_batch MODEL [FLAG]..."""
 
-import json
 import sys
+from functools import partial
 from typing import Any
 
+from bench.worker import Json, serve
 from qvl import Engine, Error
 
 
@@ -15,26 +16,28 @@ def parse_flags(words: list[str]) -> dict[str, Any]:
             values.setdefault(name, []).extend([value] if equals else [])
         else:
             values[name].append(word)
-    return {name: given or True for name, given in values.items()}
+    return {name: given[0] if len(given) == 1 else given or True for name, given in values.items()}
 
 
-def answer(engine: Engine, request: dict[str, Any]) -> dict[str, Any]:
-    if not request.get("stream"):
-        return engine.chat(request)
-    chunks = list(engine.stream(request, stream_options={"include_usage": True}))
+def answer(engine: Engine, requests: list[Json]) -> list[Json]:
+    first = requests[0]
+    if "tokenize" in first:
+        return [{"count": len(engine.tokenize(first["tokenize"]))}]
+    if len(requests) > 1:
+        return [
+            {"error": str(reply)} if isinstance(reply, Error) else reply for reply in engine.batch(requests)
+        ]
+    if not first.get("stream"):
+        return [engine.chat(first)]
+    chunks = list(engine.stream(first, stream_options={"include_usage": True}))
     endings = [choice for chunk in chunks for choice in chunk["choices"] if choice["finish_reason"]]
-    return {**chunks[-1], "choices": endings}
+    return [{**chunks[-1], "choices": endings}]
 
 
 def main() -> None:
     # As in the command, which keeps no copy of the embedding for updates.
     with Engine(sys.argv[1], fixed_weights=True, **parse_flags(sys.argv[2:])) as engine:
-        for line in sys.stdin:
-            try:
-                reply = answer(engine, json.loads(line))
-            except Error as error:
-                reply = {"error": {"message": str(error)}}
-            print(json.dumps(reply), flush=True)
+        serve(partial(answer, engine))
 
 
 if __name__ == "__main__":

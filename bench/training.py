@@ -1,6 +1,5 @@
 """Times steps of `qvl train`, and of PEFT on transformers, by the metrics.jsonl that each writes."""
 
-import os
 import sys
 import tempfile
 import time
@@ -8,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.engines import POLL_S, BenchError, Child
-from bench.workloads import QUESTION, ROLLOUT_SAMPLES, ROLLOUT_TOKENS, Sample, about_picture
+from bench.engines import POLL_S, BenchError, Child, python_with
+from bench.workloads import PICTURES, QUESTION, ROLLOUT_SAMPLES, ROLLOUT_TOKENS, Sample, about_picture
 from support import checksum_reward
 from support.jsonl import read_lines, write_lines
 from support.program import Json
@@ -24,7 +23,8 @@ QVL_FLAGS = {
     ],
     "sft": ["--batch-size", SFT_EXAMPLES],
 }
-PEERS = {"grpo": "TRL float32", "sft": "PEFT float32"}
+PEERS = {"grpo": "TRL-f32", "sft": "PEFT-f32"}
+PEER_ENGINE = "transformers-f32"  # which both of those run on
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def rows(method: str, serials: range) -> list[Json]:
     each = SFT_EXAMPLES if method == "sft" else 1
     reply = [{"role": "assistant", "content": [{"type": "text", "text": SFT_REPLY}]}] * (method == "sft")
     return [
-        {"messages": [{"role": "user", "content": about_picture(448, 448, serial)}, *reply]}
+        {"messages": [{"role": "user", "content": about_picture(*PICTURES["rollout"], serial)}, *reply]}
         for serial in range(serials.start, serials.start + each * len(serials))
     ]
 
@@ -59,14 +59,16 @@ def time_steps(command: Sequence[object], out: Path) -> Timing:
     )
 
 
-def measure(method: str, qvl: Path | None, checkpoint: Path, flags: Sequence[str], serials: range) -> Timing:
-    """Without `qvl`, the peer."""
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report the run
+def measure(
+    method: str, engine: str, qvl: Path, checkpoint: Path, flags: Sequence[str], serials: range
+) -> Timing:
     with tempfile.TemporaryDirectory() as scratch:
         data, out = write_lines(Path(scratch, "rows.jsonl"), rows(method, serials)), Path(scratch, "out")
-        if qvl is None:
+        if engine == PEER_ENGINE:
             return time_steps(
                 [sys.executable, "-m", "bench.peer_trainer", method, checkpoint, data, out], out
             )
-        run = ["-m", checkpoint, "--data", data, "--out", out, "--lr", LEARNING_RATE]
-        return time_steps([qvl.resolve(), "train", method, *run, *QVL_FLAGS[method], *flags], out)
+        through_python = [*python_with(qvl), "-m", "bench.python_trainer"]
+        program = through_python if engine == "qvl-python" else [str(qvl.resolve()), "train"]
+        run = ["--model", checkpoint, "--data", data, "--out", out, "--lr", LEARNING_RATE]
+        return time_steps([*program, method, *run, *QVL_FLAGS[method], *flags], out)

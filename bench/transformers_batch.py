@@ -1,49 +1,72 @@
 """transformers behind the line protocol of `qvl batch -`: transformers_batch CHECKPOINT DTYPE."""
 
-import json
 import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
-from support.program import Json
+from bench.worker import Json, make_reply, media_bytes, parts_of, serve
 from support.transformers_model import load_model
 
 
-def answer(model: Any, processor: Any, request: Json) -> Json:
-    for message in request["messages"]:
-        if isinstance(message["content"], str):
-            message["content"] = [{"type": "text", "text": message["content"]}]
-    inputs = processor.apply_chat_template(
-        request["messages"], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-    )
-    sampling = {key: request[key] for key in ("temperature", "top_k", "top_p")}
+def prepare(processor: Any, requests: list[Json]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+
+        def as_file(part: Json) -> Json:
+            if part["type"] != "video_url":
+                return part
+            clip = Path(folder, f"{id(part)}.mp4")
+            clip.write_bytes(media_bytes(part))
+            return {"type": "video", "path": str(clip)}
+
+        chats = [[{"role": "user", "content": [*map(as_file, parts_of(request))]}] for request in requests]
+        return processor.apply_chat_template(
+            chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+
+
+def score(model: Any, processor: Any, inputs: Any) -> Json:
+    ids = inputs["input_ids"][0]
+    with torch.inference_mode():
+        logits = model(**inputs, use_cache=False).logits[0].float()
+        losses = torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="none")
+    reply = make_reply([processor.decode(logits[-1].argmax())], len(ids), 1)
+    return reply | {"prompt_logprobs": [None, *(-losses).tolist()]}
+
+
+def answer(model: Any, processor: Any, requests: list[Json]) -> list[Json]:
+    """The requests differ only in their messages, which are of one length."""
+    first = requests[0]
+    if "tokenize" in first:
+        [encoding] = processor.tokenizer.backend_tokenizer.encode_batch_fast([first["tokenize"]])
+        return [{"count": len(encoding.ids)}]
+    inputs = prepare(processor, requests)
+    if "prompt_logprobs" in first:
+        return [score(model, processor, inputs)]
+    sampling = {key: first[key] for key in ("temperature", "top_k", "top_p")}
     sequences = model.generate(
         **inputs,
-        min_new_tokens=request["max_tokens"],
-        max_new_tokens=request["max_tokens"],
-        num_return_sequences=request["n"],
-        do_sample=request["temperature"] > 0,
-        **(sampling if request["temperature"] > 0 else {}),
+        min_new_tokens=first["max_tokens"],
+        max_new_tokens=first["max_tokens"],
+        num_return_sequences=first["n"],
+        do_sample=first["temperature"] > 0,
+        **(sampling if first["temperature"] > 0 else {}),
     )
     prompt_tokens = inputs["input_ids"].shape[1]
-    completions = sequences[:, prompt_tokens:]
-    return {
-        "choices": [
-            {"message": {"role": "assistant", "content": text}, "finish_reason": "length"}
-            for text in processor.batch_decode(completions)
-        ],
-        "usage": {"prompt_tokens": prompt_tokens, "completion_tokens": completions.numel()},
-    }
+    return [
+        make_reply(processor.batch_decode(completions), prompt_tokens, completions.numel())
+        for completions in sequences[:, prompt_tokens:].split(first["n"])
+    ]
 
 
 def main() -> None:
     checkpoint, dtype = sys.argv[1:]
     model = load_model(Path(checkpoint), dtype)
-    processor = transformers.AutoProcessor.from_pretrained(checkpoint)
-    for line in sys.stdin:
-        print(json.dumps(answer(model, processor, json.loads(line))), flush=True)
+    serve(partial(answer, model, transformers.AutoProcessor.from_pretrained(checkpoint)))
 
 
 if __name__ == "__main__":

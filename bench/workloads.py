@@ -4,9 +4,9 @@ import base64
 import io
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from bench.engines import BenchError, Engine
+from bench.engines import BenchError, Engine, Room
 from support.media import draw_picture
 from support.program import Json
 
@@ -14,6 +14,7 @@ from support.program import Json
 QUESTION = "What is in this image? Describe the shapes and colours that you see."
 DECODE_TOKENS = 64
 ROLLOUT_SAMPLES, ROLLOUT_TOKENS = 8, 64
+PICTURES = {"photo": (640, 480), "page": (1024, 1024), "rollout": (448, 448)}
 # Stated in full, since each engine has defaults of its own.
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True}
 
@@ -35,6 +36,36 @@ def story(label: str, serial: int) -> str:
     return f"{label}{serial:04}: write a long story about a lighthouse."
 
 
+def make_request(
+    content: str | list[Json], tokens: int, n: int = 1, temperature: float = 0, fields: Json | None = None
+) -> Json:
+    messages = [{"role": "user", "content": content}]
+    request = {"messages": messages, "max_tokens": tokens, "n": n, "temperature": temperature}
+    return request | PLAIN_SAMPLING | (fields or {})
+
+
+def check_reply(request: Json, reply: Json) -> None:
+    if "error" in reply:
+        raise BenchError(str(reply["error"]))
+    n, tokens, usage = request["n"], request["max_tokens"], reply["usage"]
+    endings = [choice["finish_reason"] for choice in reply["choices"]]
+    # Some servers count one choice's tokens only.
+    if endings != ["length"] * n or usage["completion_tokens"] not in (tokens, n * tokens):
+        raise BenchError(f"asked for {n} x {tokens} tokens, and got {usage} ending in {endings}")
+    if "prompt_logprobs" in request and len(reply.get("prompt_logprobs") or ()) != usage["prompt_tokens"]:
+        raise BenchError("it did not score the whole prompt")
+
+
+def time_requests(engine: Engine, requests: list[Json]) -> Sample:
+    """Seconds until all the replies are there, once they are known to be what was asked."""
+    began = time.perf_counter()
+    replies = engine.ask_all(requests)
+    seconds = time.perf_counter() - began
+    for request, reply in zip(requests, replies, strict=True):
+        check_reply(request, reply)
+    return Sample(seconds, sum(reply["usage"]["prompt_tokens"] for reply in replies))
+
+
 def time_request(
     engine: Engine,
     content: str | list[Json],
@@ -43,27 +74,7 @@ def time_request(
     temperature: float = 0,
     fields: Json | None = None,
 ) -> Sample:
-    """Seconds until the whole reply is there, once it is known to be as long as was asked."""
-    messages = [{"role": "user", "content": content}]
-    request = {
-        "messages": messages,
-        "max_tokens": tokens,
-        "n": n,
-        "temperature": temperature,
-        **PLAIN_SAMPLING,
-        **(fields or {}),
-    }
-    began = time.perf_counter()
-    reply = engine.ask(request)
-    seconds = time.perf_counter() - began
-
-    if "error" in reply:
-        raise BenchError(str(reply["error"]))
-    endings, usage = [choice["finish_reason"] for choice in reply["choices"]], reply["usage"]
-    # Some servers count one choice's tokens only.
-    if endings != ["length"] * n or usage["completion_tokens"] not in (tokens, n * tokens):
-        raise BenchError(f"asked for {n} x {tokens} tokens, and got {usage} ending in {endings}")
-    return Sample(seconds, usage["prompt_tokens"])
+    return time_requests(engine, [make_request(content, tokens, n, temperature, fields)])
 
 
 def warm_up(engine: Engine, serial: int) -> None:
@@ -71,11 +82,11 @@ def warm_up(engine: Engine, serial: int) -> None:
 
 
 def photo(engine: Engine, serial: int) -> Sample:
-    return time_request(engine, about_picture(640, 480, serial), 1)
+    return time_request(engine, about_picture(*PICTURES["photo"], serial), 1)
 
 
 def page(engine: Engine, serial: int) -> Sample:
-    return time_request(engine, about_picture(1024, 1024, serial), 1)
+    return time_request(engine, about_picture(*PICTURES["page"], serial), 1)
 
 
 def decode(engine: Engine, serial: int, fields: Json | None = None) -> Sample:
@@ -87,7 +98,7 @@ def decode(engine: Engine, serial: int, fields: Json | None = None) -> Sample:
 
 def rollout(engine: Engine, serial: int) -> Sample:
     return time_request(
-        engine, about_picture(448, 448, serial), ROLLOUT_TOKENS, ROLLOUT_SAMPLES, temperature=1
+        engine, about_picture(*PICTURES["rollout"], serial), ROLLOUT_TOKENS, ROLLOUT_SAMPLES, temperature=1
     )
 
 
@@ -103,12 +114,15 @@ def start(engine: Engine, serial: int) -> Sample:
 class Workload:
     run: Callable[[Engine, int], Sample]
     unit: str = "s"
+    room: Room = field(default_factory=Room)
+    shallow: str | None = None  # the published model that it takes two layers of, or else the whole model
+    is_large: bool = False  # and so is timed once
 
 
 WORKLOADS = {
     "photo": Workload(photo),
     "page": Workload(page),
     "decode": Workload(decode, "tok/s"),
-    "rollout": Workload(rollout),
+    "rollout": Workload(rollout, room=Room(ROLLOUT_SAMPLES, 4096)),
     "start": Workload(start),
 }
