@@ -83,9 +83,7 @@ INLINE vf page_scales(const struct block *block, int64_t offset, int64_t key) {
 // A step of the panel at `at` in one of the block's pages.
 INLINE void page_step(struct tile *tile, int rows, const word *left, int64_t stride,
                       const struct block *block, int64_t page, int64_t at) {
-    UNROLLED for (int line = 0; line < PANEL; line += 16) {
-        __builtin_prefetch(block->fetched[page] + at + line, 0, 2);
-    }
+    prefetch_lines(block->fetched[page] + at, PANEL * sizeof(word));
     tile_step(tile, rows, left, stride, (const vi *)(block->pages[page] + at));
 }
 

@@ -75,19 +75,21 @@ INLINE void add_to_sums(int rows, const struct tile *tile, const struct pass *pa
     }
 }
 
-INLINE void multiply_packed(int rows, const struct pass *pass) {
+// Takes the rows from `first` on, as one of `tiles` that each draw their share from `fetch` into the cache.
+INLINE void multiply_packed(int rows, const struct pass *pass, int64_t first, const char *fetch, int tiles) {
     struct tile tile;
     tile_clear(&tile, rows);
     const vi *group = pass->block + 2;
-    for (const word *in = pass->inputs, *end = in + pass->steps; in < end; in += GROUP_STEPS) {
-        prefetch_group((const char *)group + PREFETCH_BYTES);
+    const word *in = pass->inputs + first * SEGMENT_STEPS;
+    for (const word *end = in + pass->steps; in < end; in += GROUP_STEPS, fetch += GROUP_BYTES / tiles) {
+        prefetch_lines(fetch, GROUP_BYTES / tiles);
         UNROLLED for (int step = 0; step < GROUP_STEPS; step++) {
             vi right[2] = {group_step(group, step), group_step(group + 1, step)};
             tile_step(&tile, rows, in + step, SEGMENT_STEPS, right);
         }
         group += GROUP_VECTORS;
     }
-    add_to_sums(rows, &tile, pass, 0);
+    add_to_sums(rows, &tile, pass, first);
 }
 
 // While it runs, it draws `fetch_stride` bytes a step from `fetch` into the cache.
@@ -116,7 +118,16 @@ void cpu_multiply_steps(const struct pass *pass, int64_t rows, const vi *right, 
 
 static void multiply_block(const struct pass *pass, int64_t rows, vi (*steps)[2], const vi *next_block) {
     if (rows <= FEW_ROWS) {
-        WITH_TILE_ROWS(multiply_packed, rows, pass);
+        WITH_TILE_ROWS(multiply_packed, rows, pass, 0, (const char *)pass->block + PREFETCH_BYTES, 1);
+        return;
+    }
+    // Unpacking twice takes longer than once, but keeps memory busy all the while.
+    if (KERNEL_INT16 && rows <= 2 * FEW_ROWS) {
+        const char *fetch = (const char *)next_block;
+        int64_t half = rows / 2;
+        WITH_TILE_ROWS(multiply_packed, half, pass, 0, fetch, 2);
+        WITH_TILE_ROWS(multiply_packed, rows - half, pass, half,
+                       fetch + pass->steps / GROUP_STEPS * GROUP_BYTES / 2, 2);
         return;
     }
     const vi *right = pass->block + 2;

@@ -325,7 +325,7 @@ static void pack_side(const struct packing *job, int64_t panel, int64_t segment,
             vi *group = block + 2 + (step + i) / GROUP_STEPS * GROUP_VECTORS;
             group_pack(group + side, square + i);
             if (side == 1) // the first has drawn this block into the cache
-                prefetch_group((const char *)group + block_bytes);
+                prefetch_lines((const char *)group + block_bytes, GROUP_BYTES);
         }
     }
 }

@@ -106,12 +106,6 @@ INLINE vi group_step(const vi *from, int step) {
     return (vi)((vs)((vus)from[0] << 12 ^ (vus)from[2] << 8 ^ (vus)from[4] << 4) >> 4);
 }
 
-INLINE void prefetch_group(const char *group) {
-    UNROLLED for (int line = 0; line < GROUP_BYTES; line += 64) {
-        __builtin_prefetch(group + line, 0, 2);
-    }
-}
-
 // One block against a run of rows: their sums gain the products, times the row's scale and the output's.
 struct pass {
     vf (*sums)[2];

@@ -37,6 +37,13 @@ struct tile {
      : (rows) == 2 ? function(2, __VA_ARGS__)                                                                \
                    : function(1, __VA_ARGS__))
 
+// Draws a few lines into the level-2 cache.
+INLINE void prefetch_lines(const void *from, int bytes) {
+    UNROLLED for (int line = 0; line < bytes; line += 64) {
+        __builtin_prefetch((const char *)from + line, 0, 2);
+    }
+}
+
 INLINE void tile_clear(struct tile *tile, int rows) {
     UNROLLED for (int row = 0; row < rows; row++) {
         tile->integers[row][0] = tile->integers[row][1] = (pair_sum){0};
