@@ -231,6 +231,8 @@ void time_operations(const struct subject *subject) {
     time_pick(subject, "pick 16 x 151936, sampled, scored", (struct pick){.temperature = 1, .top_p = 1});
     time_pick(subject, "pick 16 x 151936, top-k and top-p",
               (struct pick){.top_count = -1, .temperature = 0.7f, .top_k = 20, .top_p = 0.8f});
+    time_pick(subject, "pick 16 x 151936, top-p",
+              (struct pick){.top_count = -1, .temperature = 4, .top_p = 0.95f});
     expect(subject, true, "no operation failed");
 }
 

@@ -6,7 +6,9 @@
 #include "ops/noise.h"
 
 enum {
-    GROUP_PICKS = 1024 // whose rows are normalised together
+    GROUP_PICKS = 1024, // whose rows are normalised together
+    BANDS = 2048,
+    BANDS_PER_UNIT = 64, // of a logit
 };
 
 struct candidate {
@@ -45,19 +47,30 @@ static void sift_down(struct candidate *heap, int32_t size, int32_t at, struct c
     heap[at] = entry;
 }
 
-// Leaves the `count` largest values in `best`, in order.
-static void find_best(struct picker picker, const float *values, int32_t count) {
-    struct candidate *heap = picker.best;
-    for (int32_t token = count - 1; token >= 0; token--)
-        sift_down(heap, count, token, (struct candidate){token, values[token]});
-    for (int32_t token = count; count > 0 && token < picker.width; token++)
-        if (values[token] > heap[0].value)
-            sift_down(heap, count, 0, (struct candidate){token, values[token]});
-    for (int32_t size = count - 1; size > 0; size--) {
+static void make_heap(struct candidate *heap, int32_t size) {
+    for (int32_t at = size / 2 - 1; at >= 0; at--)
+        sift_down(heap, size, at, heap[at]);
+}
+
+// Best first.
+static void sort_heap(struct candidate *heap, int32_t size) {
+    while (--size > 0) {
         struct candidate worst = heap[0];
         sift_down(heap, size, 0, heap[size]);
         heap[size] = worst;
     }
+}
+
+// Leaves the `count` largest values in `best`, in order.
+static void find_best(struct picker picker, const float *values, int32_t count) {
+    struct candidate *heap = picker.best;
+    for (int32_t token = 0; token < count; token++)
+        heap[token] = (struct candidate){token, values[token]};
+    make_heap(heap, count);
+    for (int32_t token = count; count > 0 && token < picker.width; token++)
+        if (values[token] > heap[0].value)
+            sift_down(heap, count, 0, (struct candidate){token, values[token]});
+    sort_heap(heap, count);
 }
 
 static float logprob_of(struct logits logits, int32_t token) {
@@ -116,45 +129,60 @@ static double total_weight(const float *values, int32_t size) {
     return total;
 }
 
-// Keeps the fewest of `best` whose weights reach `wanted`, if its first `count` are enough or `is_last`.
-static bool keep_best(struct picker picker, int32_t count, double wanted, bool is_last) {
-    int32_t kept = 0;
-    double weight = 0;
-    do
-        weight += expf(picker.best[kept++].value);
-    while (kept < count && weight < wanted);
-    if (weight < wanted && !is_last)
-        return false;
+static void keep_best(struct picker picker, int32_t count) {
+    find_best(picker, picker.processed, count);
     for (int32_t token = 0; token < picker.width; token++)
         picker.processed[token] = -INFINITY;
-    for (int32_t i = 0; i < kept; i++)
+    for (int32_t i = 0; i < count; i++)
         picker.processed[picker.best[i].token] = picker.best[i].value;
-    return true;
+}
+
+// For a value of at most 0.
+static int32_t band_of(float value) {
+    float band = value * -BANDS_PER_UNIT;
+    return band < BANDS - 1 ? (int32_t)band : BANDS - 1;
+}
+
+// Keeps the fewest of the largest values whose weights reach `share` of the total. Values are weighed in
+// bands, so that only the band where the nucleus ends has to be sorted.
+static void keep_nucleus(struct picker picker, double share) {
+    float *values = picker.processed;
+    double weights[BANDS] = {}, total = 0, weight = 0;
+    for (int32_t token = 0; token < picker.width; token++)
+        if (values[token] > -INFINITY)
+            weights[band_of(values[token])] += expf(values[token]);
+    for (int32_t band = 0; band < BANDS; band++)
+        total += weights[band];
+    int32_t last = 0, count = 0;
+    while (last < BANDS - 1 && weight + weights[last] < share * total)
+        weight += weights[last++];
+    for (int32_t token = 0; token < picker.width; token++) {
+        int32_t band = band_of(values[token]);
+        if (band == last)
+            picker.best[count++] = (struct candidate){token, values[token]};
+        values[token] = band < last ? values[token] : -INFINITY;
+    }
+    make_heap(picker.best, count);
+    sort_heap(picker.best, count);
+    for (int32_t i = 0; i < count && (i == 0 || weight < share * total); i++) {
+        values[picker.best[i].token] = picker.best[i].value;
+        weight += expf(picker.best[i].value);
+    }
 }
 
 // The largest value must be 0.
 static void truncate_tail(struct picker picker, const struct pick *pick) {
     float *values = picker.processed;
-    int32_t size = picker.width, limit = size;
+    int32_t size = picker.width;
     if (pick->min_p > 0) {
         float least = logf(pick->min_p);
         for (int32_t token = 0; token < size; token++)
             values[token] = values[token] < least ? -INFINITY : values[token];
     }
-    if (pick->top_k > 0 && pick->top_k < size) {
-        limit = pick->top_k;
-        find_best(picker, values, limit);
-        keep_best(picker, limit, INFINITY, true);
-    }
-    if (pick->top_p < 1) {
-        // The nucleus is usually small, so look for it among ever more tokens rather than sort all.
-        double wanted = pick->top_p * total_weight(values, size);
-        int32_t count = 4;
-        do {
-            count = MIN(16 * count, limit);
-            find_best(picker, values, count);
-        } while (!keep_best(picker, count, wanted, count == limit));
-    }
+    if (pick->top_k > 0 && pick->top_k < size)
+        keep_best(picker, pick->top_k);
+    if (pick->top_p < 1)
+        keep_nucleus(picker, pick->top_p);
 }
 
 static int32_t find_largest_with_noise(const float *values, int32_t size, uint64_t key) {
