@@ -35,7 +35,7 @@ struct pool {
     struct worker workers[]; // from 1; thread 0 is the caller
 };
 
-static void relax(unsigned polls) {
+void pool_relax(unsigned polls) {
     if (polls % 256 == 255) // with more threads than cores, the one we wait for needs ours
         sched_yield();
 #if defined(__x86_64__)
@@ -65,7 +65,7 @@ static void wait_for_work(struct pool *pool) {
     for (unsigned polls = 1; polls % 64 != 0 || clock_seconds() < deadline; polls++) {
         if (!is_idle(pool))
             return;
-        relax(polls);
+        pool_relax(polls);
     }
     pthread_mutex_lock(&pool->lock);
     atomic_fetch_add(&pool->sleepers, 1);
@@ -144,5 +144,5 @@ void pool_run(struct pool *pool, int64_t count, pool_task *task, const void *con
         wake_sleepers(pool);
     run_tasks(pool, 0);
     for (unsigned polls = 0; atomic_load(&pool->unfinished) > 0; polls++)
-        relax(polls);
+        pool_relax(polls);
 }

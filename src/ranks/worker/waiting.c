@@ -2,6 +2,7 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "base/pool.h"
 #include "ranks/worker/rank.h"
 
 // How long a wait goes on before it sleeps. A core that has slept wakes late, which would keep its peer in a
@@ -33,8 +34,12 @@ void wait_for_requests(MPI_Request *requests, int count) {
 
 void wait_for_count(const atomic_int_least64_t *counter, int64_t least) {
     watch_set_busy(false);
-    for (double start = clock_seconds(); atomic_load(counter) < least;)
-        pause_since(start, COLLECTIVE_S);
+    double start = clock_seconds();
+    for (unsigned polls = 1; atomic_load(counter) < least; polls++) {
+        if (polls % 1024 == 0)
+            pause_since(start, COLLECTIVE_S);
+        pool_relax(polls);
+    }
     watch_set_busy(true);
 }
 
