@@ -3,6 +3,7 @@
 import argparse
 import random
 import shlex
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -172,6 +173,7 @@ class Bench:
 
 def main() -> int:
     args = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines are stopped too
     args.out.mkdir(parents=True, exist_ok=True)
     try:
         bench = Bench(args)

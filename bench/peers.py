@@ -42,7 +42,9 @@ class LlamaServer(Server):
         super().__init__(self.sized_command(), ["score", "video"])
 
     def sized_command(self) -> str:
-        return f"{self.command} -np {self.room.streams} -c {self.room.tokens} --port {{port}}"
+        # On a CPU its flash attention, which is the default, saves memory but can take twice the time.
+        flash = "on" if self.room.has_large_picture else "off"
+        return f"{self.command} -np {self.room.streams} -c {self.room.tokens} -fa {flash} --port {{port}}"
 
     def make_room(self, room: Room) -> bool:
         if room == self.room:
@@ -85,21 +87,16 @@ def llama_cpp(checkpoint: Path, source: Path, cache: Path, kind: str) -> Engine:
 
 
 def openvino(checkpoint: Path, venv: Path, cache: Path, kind: str) -> Engine:
-    export = [
-        venv / "bin/optimum-cli",
-        "export",
-        "openvino",
-        "-m",
-        checkpoint,
-        "--task",
-        "image-text-to-text",
-    ]
-    folder = converted(
-        checkpoint, cache, f"openvino-{kind}", lambda out: [*export, "--weight-format", kind, out]
-    )
+    python = venv / "bin/python"
+    export = [venv / "bin/optimum-cli", "export", "openvino", "--task", "image-text-to-text"]
+    export += ["-m", checkpoint, "--weight-format", "fp16"]
+    folder = converted(checkpoint, cache, "openvino-fp16", lambda out: [*export, out])
+    if kind != "fp16":
+        compress = [python, "-m", "bench.openvino_compress", folder, kind.removeprefix("int")]
+        folder = converted(checkpoint, cache, f"openvino-{kind}", lambda out: [*compress, out])
     # By default it rounds keys and values to 8 bits, whatever the weights have.
     properties = {"KV_CACHE_PRECISION": "f16"} if kind == "fp16" else {}
-    command = [venv / "bin/python", "-m", "bench.openvino_batch", folder, json.dumps(properties)]
+    command = [python, "-m", "bench.openvino_batch", folder, json.dumps(properties)]
     return LineEngine(command, ["score", "tokenize", "video"])  # that video took it over 13 GB
 
 

@@ -49,11 +49,9 @@ def by_workload(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 
 def unequal_prompts(results: Sequence[Result]) -> list[str]:
-    """The workloads whose times do not compare. Engines word a video's times in slightly different ways."""
+    """The workloads whose times do not compare. Tokenizers differ by a few tokens in 10 MB."""
     lengths = {name: [each.prompt_tokens for each in group] for name, group in by_workload(results).items()}
-    return [
-        name for name, each in lengths.items() if max(each) > (1.01 if name == "video" else 1) * min(each)
-    ]
+    return [name for name, each in lengths.items() if max(each) > 1.0005 * min(each)]
 
 
 def table(results: Sequence[Result]) -> Iterator[str]:
