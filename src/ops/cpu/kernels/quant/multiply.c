@@ -6,7 +6,6 @@
 enum {
     FEW_ROWS = 4, // up to here, codes go straight from memory to registers
     MOST_ROWS = QUAD_SUMS_ARE_SHORT ? FEW_ROWS : TILE_ROWS, // in a tile; AVX2 has half the registers
-    PREFETCH_BYTES = 4096,
 };
 
 // A block against some rows.
@@ -99,13 +98,14 @@ INLINE void multiply_as(enum quant quant, const struct pass *pass, int64_t rows,
                                           : (vi)(__builtin_convertvector(share, vf) * (vf)pass->block[i % 2]);
         }
     }
+    int64_t ahead_bytes = quant == QUANT_Q8 ? 1024 : 2048; // the quickest on Zen 3, where further is slower
     struct operands job = {
         pass->sums,
         (const struct quant_row *)pass->inputs,
         pass->block,
         pass->block + quant_head_vectors(groups),
         groups,
-        rows <= FEW_ROWS ? (const char *)pass->block + PREFETCH_BYTES : (const char *)next_block,
+        rows <= FEW_ROWS ? (const char *)pass->block + ahead_bytes : (const char *)next_block,
         ((uint32_t)bytes - 1) / (uint32_t)(tiles * groups) + 1,
         factors,
     };

@@ -22,7 +22,7 @@ void cpu_quant_multiply(const struct pass *pass, int64_t rows, enum quant quant,
 // For the backward pass: the PANEL rotated weights from `first` on, each as a vector of words that pairs the
 // block's sides. They are within WEIGHT_LIMIT, and count in units of base << quant_widened_shift.
 void cpu_quant_widen(vi to[PANEL], const vi *block, enum quant quant, int64_t inputs, int64_t first);
-// Turns the gradients of LANES rotated groups into those of the inputs, which are then balanced.
+// Turns the gradients of LANES rotated groups into those of the balanced inputs.
 void cpu_quant_rotate_back(vf groups[LANES][QUANT_GROUP / LANES]);
 
 INLINE int quant_widened_shift(enum quant quant) {
