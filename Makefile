@@ -5,6 +5,7 @@
 # make gpu-check   check and time everything on a GPU (ARGS=--help); gpu-bundle packs that for another machine
 # make update-bench   time weight updates and sleeps (ARGS=--help)
 # make speculation-bench   time speculative decoding on real weights (ARGS=--help)
+# make quant-check ARGS="--llama-cpp DIR"   compare the loss of --quant with llama.cpp's
 # make install-check   install with pip, from a wheel and from git, and run the examples
 # make torch-check     give the Python package torch's tensors
 # make verl-check VERL=DIR   run the scripts and scorers of a checkout of verl, with wandb and TensorBoard
@@ -49,7 +50,7 @@ endif
 .PHONY: all run test lint lint-sources lint-tidy test-libraries test-packages parity bench goldens clean
 .PHONY: test-plain build-plain ctest-plain pytest-plain test-sanitized build-sanitized ctest-sanitized pytest-sanitized
 .PHONY: demo update-bench install-check torch-check swift-check trl-check gpu-check gpu-bundle gpu-bundle-folder
-.PHONY: verl-check speculation-bench
+.PHONY: quant-check verl-check speculation-bench
 
 all:
 	@scripts/install-packages build
@@ -119,6 +120,9 @@ parity: all $(REFERENCE_TOOLS)
 bench: all $(REFERENCE_TOOLS) $(OPENVINO_TOOLS)
 	cmake --build $(BUILD) --target speed_limits
 	$(RUN_PYTHON) -m bench --qvl $(BUILD)/qvl $(if $(OPENVINO_TOOLS),--openvino .venv-openvino) $(ARGS)
+
+quant-check: all $(REFERENCE_TOOLS)
+	$(RUN_PYTHON) -m parity.quantisation --qvl $(BUILD)/qvl $(ARGS)
 
 trl-check: all $(REFERENCE_TOOLS)
 	$(RUN_PYTHON) -m parity.trl_rollouts --qvl $(BUILD)/qvl $(ARGS)
