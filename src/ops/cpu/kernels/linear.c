@@ -22,9 +22,9 @@ struct product {
     word *inputs;           // [segments][rows][row_words]
     float *scales;          // [segments][rows]
     struct row_pair *pairs; // [segments][rows / 2], in place of those two
-    int64_t task_rows, task_panels;
-    int64_t wide_tasks; // of paired panels; the rest have one pair each
-    bool keeps_sums;    // a gated matrix gives its gates and its ups, and not their products
+    int64_t task_rows;
+    int64_t wide_tasks, wide_panels, narrow_panels; // across the matrix, and in a task
+    bool keeps_sums; // a gated matrix gives its gates and its ups, and not their products
 };
 
 struct task_scratch {
@@ -202,20 +202,38 @@ static void finish(const struct product *job, const struct task_scratch *scratch
         finish_as(job, scratch, piece, job->args.activation, gated);
 }
 
+static struct piece task_piece(const struct product *job, int64_t task) {
+    int64_t row_tasks = ceil_div(job->args.rows, job->task_rows), column = task / row_tasks;
+    int64_t first_row = task % row_tasks * job->task_rows, wide = MIN(column, job->wide_tasks);
+    int64_t first_panel = wide * job->wide_panels + (column - wide) * job->narrow_panels;
+    int64_t panels = column < job->wide_tasks ? job->wide_panels : job->narrow_panels;
+    return (struct piece){first_row, MIN(job->task_rows, job->args.rows - first_row), first_panel,
+                          MIN(panels, job->packed.panels - first_panel)};
+}
+
+// The last tasks are narrow, so that the threads end together.
+static void run_tasks(struct product *job, pool_task *task, int64_t wide_panels, int64_t narrow_panels) {
+    int64_t panels = job->packed.panels;
+    job->wide_panels = wide_panels;
+    job->narrow_panels = narrow_panels;
+    job->wide_tasks = MAX(panels / wide_panels - (pool_threads(job->cpu->pool) - 1), 0);
+    int64_t columns = job->wide_tasks + ceil_div(panels - job->wide_tasks * wide_panels, narrow_panels);
+    pool_run(job->cpu->pool, ceil_div(job->args.rows, job->task_rows) * columns, task, job);
+}
+
 static void multiply_task(const void *context, int64_t task, int thread) {
     const struct product *job = context;
     const struct packed *packed = &job->packed;
     struct task_scratch *scratch = thread_scratch(job->cpu, thread);
-    int64_t row_tasks = ceil_div(job->args.rows, job->task_rows);
-    int64_t first_row = task % row_tasks * job->task_rows, first_panel = task / row_tasks * job->task_panels;
-    int64_t rows = MIN(job->task_rows, job->args.rows - first_row);
-    int64_t end_panel = MIN(first_panel + job->task_panels, packed->panels);
+    struct piece piece = task_piece(job, task);
+    int64_t first_row = piece.first_row, rows = piece.rows, end_panel = piece.first_panel + piece.panels;
 
     // Many rows go across panels, to reuse each segment of inputs. A few go along one panel at a
     // time, which reads the weights in the order that they are stored.
     int64_t across = rows <= 2 * TILE_ROWS ? 1 : TASK_PANELS;
-    for (; first_panel < end_panel; first_panel += across) {
+    for (int64_t first_panel = piece.first_panel; first_panel < end_panel; first_panel += across) {
         int64_t panels = MIN(across, end_panel - first_panel);
+        prefetch_lines(job->weights + bias_offset(packed, first_panel), PANEL * sizeof(float));
         for (int64_t i = 0; i < panels; i++)
             memset(scratch->sums[i], 0, rows * sizeof scratch->sums[i][0]);
         for (int64_t segment = 0; segment < packed->segments; segment++) {
@@ -254,10 +272,10 @@ static void multiply(struct product *job) {
 
     job->task_rows = round_up(ceil_div(rows, ceil_div(rows, TASK_ROWS)), TILE_ROWS);
     int64_t row_tasks = ceil_div(rows, job->task_rows);
-    job->task_panels = ceil_div(panels * row_tasks, TASKS_PER_THREAD * pool_threads(pool));
+    int64_t wide_panels = ceil_div(panels * row_tasks, TASKS_PER_THREAD * pool_threads(pool));
     if (rows > 2 * TILE_ROWS)
-        job->task_panels = MIN(job->task_panels, TASK_PANELS);
-    pool_run(pool, row_tasks * ceil_div(panels, job->task_panels), multiply_task, job);
+        wide_panels = MIN(wide_panels, TASK_PANELS);
+    run_tasks(job, multiply_task, wide_panels, ceil_div(wide_panels, 4));
 }
 
 // An odd last row is paired with itself.
@@ -276,20 +294,12 @@ static void encode_pairs(const void *context, int64_t task, int thread) {
     }
 }
 
-static struct piece paired_piece(const struct product *job, int64_t task) {
-    int64_t row_tasks = ceil_div(job->args.rows, job->task_rows), column = task / row_tasks;
-    int64_t first_row = task % row_tasks * job->task_rows, wide = MIN(column, job->wide_tasks);
-    int64_t first_panel = wide * PASS_PANELS + (column - wide) * 2;
-    return (struct piece){first_row, MIN(job->task_rows, job->args.rows - first_row), first_panel,
-                          MIN(column < job->wide_tasks ? PASS_PANELS : 2, job->packed.panels - first_panel)};
-}
-
 static void paired_task(const void *context, int64_t task, int thread) {
     const struct product *job = context;
     const struct packed *packed = &job->packed;
     struct task_scratch *scratch = thread_scratch(job->cpu, thread);
-    struct piece piece = paired_piece(job, task);
-    int64_t next_panel = paired_piece(job, task + pool_threads(job->cpu->pool)).first_panel; // most likely
+    struct piece piece = task_piece(job, task);
+    int64_t next_panel = task_piece(job, task + pool_threads(job->cpu->pool)).first_panel; // most likely
     struct paired_pass pass = {scratch->sums, .panels = scratch->pairs, .row_pairs = ceil_div(piece.rows, 2),
                                .panel_pairs = ceil_div(piece.panels, 2),
                                .next_stride = packed->panel_vectors};
@@ -310,8 +320,8 @@ static void paired_task(const void *context, int64_t task, int thread) {
     finish(job, scratch, piece);
 }
 
-// The last tasks are narrow, so that the threads end together. Each run of rows pairs the weights again, so
-// there are more than one only when they do not fit, or threads would be idle.
+// Each run of rows pairs the weights again, so there are several only when they do not fit, or threads would
+// be idle.
 static void multiply_paired(struct product *job) {
     int64_t rows = job->args.rows, panels = job->packed.panels, threads = pool_threads(job->cpu->pool);
     job->pairs = shared_scratch(job->cpu);
@@ -319,9 +329,7 @@ static void multiply_paired(struct product *job) {
 
     int64_t runs = MAX(ceil_div(rows, SUM_ROWS - 1), MIN(ceil_div(4 * threads, panels), rows / PAIRED_ROWS));
     job->task_rows = round_up(ceil_div(rows, runs), 2 * TILE_ROWS);
-    job->wide_tasks = MAX(panels / PASS_PANELS - (threads - 1), 0);
-    int64_t columns = job->wide_tasks + ceil_div(panels - job->wide_tasks * PASS_PANELS, 2);
-    pool_run(job->cpu->pool, ceil_div(rows, job->task_rows) * columns, paired_task, job);
+    run_tasks(job, paired_task, PASS_PANELS, 2);
 }
 
 static void run_product(struct backend *backend, const struct linear_args *args, bool keeps_sums) {
