@@ -137,7 +137,6 @@ static void input_task(const void *context, int64_t task, int thread) {
     int64_t first_row = task % row_tasks * job->task_rows, rows = MIN(job->task_rows, job->rows - first_row);
     int64_t input_panels = segment_inputs(packed, segment) / PANEL, first_input = segment * SEGMENT_INPUTS;
     const vi *weights = job->matrix->packed, *balance = weights + first_input / LANES;
-    vf unit = vf_splat((float)(1 << quant_widened_shift(packed->quant)));
     for (int64_t i = 0; i < input_panels; i++)
         memset(scratch->sums[i], 0, rows * sizeof scratch->sums[i][0]);
     for (int64_t panel = 0; panel < packed->panels; panel += SEGMENT_PANELS) {
@@ -146,7 +145,9 @@ static void input_task(const void *context, int64_t task, int thread) {
         encode_dsums(job, scratch, square, first_row, rows);
         for (int64_t i = 0; i < input_panels; i++) {
             for (int side = 0; side < 2; side++)
-                scratch->block[side] = IS_QUANTISED(packed) ? (vi)unit : balance[2 * i + side];
+                scratch->block[side] = IS_QUANTISED(packed)
+                                           ? (vi)vf_splat((float)(1 << quant_widened_shift(packed->quant)))
+                                           : balance[2 * i + side];
             transpose_blocks(scratch->block + 2, packed, square, input_panels * PANEL, i);
             struct pass pass = {scratch->sums[i], (const word *)scratch->encoded, scratch->scales,
                                 scratch->block, square.panels * PANEL_STEPS};
