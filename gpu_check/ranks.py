@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_check.faithful import wide_family
 from gpu_check.jobs import SMALL_CACHE, Context, Job, Row, Verdict, describe_failure, last_line
 from gpu_check.programs import run
-from gpu_check.same_bits import COMPARED_CHOICES, ask, first_difference, write_requests
+from gpu_check.same_bits import COMPARED_CHOICES, PLAIN, ask, first_difference, write_requests
 from support import checksum_reward
 from support.checkpoints import write_checkpoint
 from support.jsonl import read_lines, write_lines
@@ -77,12 +77,12 @@ def same_bits(context: Context) -> Iterator[Row]:
         context.scratch / "model", wide_family(SHAPE, context), context.device
     )
     requests = [request | {"n": COMPARED_CHOICES} for request in write_requests(context.scratch)]
-    one, gpus = ask(context, checkpoint, requests, []), count_gpus(context)
+    one, gpus = ask(context, checkpoint, PLAIN, requests), count_gpus(context)
     for count in sorted({2, min(3, gpus), gpus}):
         name = f"ranks bits on {count}"
         try:
             fault = first_difference(
-                one, ask(context, checkpoint, requests, ["--tensor-parallel-size", count])
+                one, ask(context, checkpoint, PLAIN, requests, "--tensor-parallel-size", count)
             )
             yield Row(name, "FAIL" if fault else "ok", fault or f"wide {SHAPE}, against one device")
         except Exception as error:

@@ -11,11 +11,12 @@ from parity import cases
 from support.media import write_picture
 from support.program import Json
 
+PLAIN = "--dtype=auto"
 # Name: shape and mode.
 SUBJECTS = {
-    "bits wide 30B-A3B": ("Qwen3-VL-30B-A3B", "--dtype=auto"),
+    "bits wide 30B-A3B": ("Qwen3-VL-30B-A3B", PLAIN),
     "bits wide 30B-A3B q8": ("Qwen3-VL-30B-A3B", "--quant=q8"),
-    "bits wide 8B": ("Qwen3-VL-8B", "--dtype=auto"),
+    "bits wide 8B": ("Qwen3-VL-8B", PLAIN),
     "bits wide 8B q4": ("Qwen3-VL-8B", "--quant=q4"),
 }
 WIDEST = 256
