@@ -77,8 +77,9 @@ def whole_checkpoint(model: str | None, cache: Path) -> Path:
 
 
 def shallow_checkpoint(published: str, cache: Path) -> Path:
-    blocks = "fullatt_block_indexes=[1]" if published == QWEN25 else "deepstack_visual_indexes=[0]"
-    made = sources.make_checkpoint(published, shallow(2, 2, blocks), cache)
+    # llama.cpp cannot convert Qwen2.5-VL's tower with fewer than three blocks.
+    tower = (3, "fullatt_block_indexes=[2]") if published == QWEN25 else (2, "deepstack_visual_indexes=[0]")
+    made = sources.make_checkpoint(published, shallow(2, *tower), cache)
     if published != QWEN3:
         return made
     # Every engine reads the bound on pictures from the checkpoint.

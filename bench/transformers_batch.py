@@ -8,25 +8,33 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.video_utils import load_video
 
 from bench.worker import Json, make_reply, media_bytes, parts_of, serve
 from support.transformers_model import load_model
 
 
 def prepare(processor: Any, requests: list[Json]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
+    options: Json = {}
 
-        def as_file(part: Json) -> Json:
-            if part["type"] != "video_url":
-                return part
-            clip = Path(folder, f"{id(part)}.mp4")
-            clip.write_bytes(media_bytes(part))
-            return {"type": "video", "path": str(clip)}
+    def decoded(part: Json) -> Json:
+        if part["type"] != "video_url":
+            return part
+        with tempfile.NamedTemporaryFile(suffix=".mp4") as clip:
+            Path(clip.name).write_bytes(media_bytes(part))
+            frames, metadata = load_video(clip.name, fps=processor.video_processor.fps, backend="pyav")
+        options.update(video_metadata=[metadata], do_sample_frames=False)
+        return {"type": "video", "video": frames}
 
-        chats = [[{"role": "user", "content": [*map(as_file, parts_of(request))]}] for request in requests]
-        return processor.apply_chat_template(
-            chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-        )
+    chats = [[{"role": "user", "content": [*map(decoded, parts_of(request))]}] for request in requests]
+    return processor.apply_chat_template(
+        chats,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=options,
+    )
 
 
 def score(model: Any, processor: Any, inputs: Any) -> Json:
