@@ -11,7 +11,7 @@ enum {
     FEW_ROWS = 4,     // up to here, weights go straight from memory to registers
     PAIRED_ROWS = 48, // from here, and from PASS_PANELS, Strassen's algorithm repays its sums
     ENCODE_ROWS = 8,
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 1024, // ahead of one row, and twice that for more
 };
 
 struct product {
@@ -118,16 +118,17 @@ void cpu_multiply_steps(const struct pass *pass, int64_t rows, const vi *right, 
 
 static void multiply_block(const struct pass *pass, int64_t rows, vi (*steps)[2], const vi *next_block) {
     if (rows <= FEW_ROWS) {
-        WITH_TILE_ROWS(multiply_packed, rows, pass, 0, (const char *)pass->block + PREFETCH_BYTES, 1);
+        const char *fetch = (const char *)pass->block + PREFETCH_BYTES * MIN(rows, 2);
+        WITH_TILE_ROWS(multiply_packed, rows, pass, 0, fetch, 1);
         return;
     }
     // Unpacking twice takes longer than once, but keeps memory busy all the while.
     if (KERNEL_INT16 && rows <= 2 * FEW_ROWS) {
-        const char *fetch = (const char *)next_block;
-        int64_t half = rows / 2;
-        WITH_TILE_ROWS(multiply_packed, half, pass, 0, fetch, 2);
-        WITH_TILE_ROWS(multiply_packed, rows - half, pass, half,
-                       fetch + pass->steps / GROUP_STEPS * GROUP_BYTES / 2, 2);
+        for (int64_t tile = 0; tile < 2; tile++) {
+            const char *fetch = (const char *)next_block + tile * pass->steps / GROUP_STEPS * GROUP_BYTES / 2;
+            int64_t height = (rows + tile) / 2;
+            WITH_TILE_ROWS(multiply_packed, height, pass, tile * (rows / 2), fetch, 2);
+        }
         return;
     }
     const vi *right = pass->block + 2;
