@@ -150,6 +150,10 @@ typedef struct qvl_request qvl_request;
 QVL_API qvl_request *qvl_submit(qvl_engine *engine, const char *request, qvl_error *err);
 // The same for a completions request. Its chunks and its reply are text_completion objects.
 QVL_API qvl_request *qvl_submit_completion(qvl_engine *engine, const char *request, qvl_error *err);
+// The same for the requests of docs/pooling.md. They have no chunks.
+QVL_API qvl_request *qvl_submit_embedding(qvl_engine *engine, const char *request, qvl_error *err);
+QVL_API qvl_request *qvl_submit_rerank(qvl_engine *engine, const char *request, qvl_error *err);
+QVL_API qvl_request *qvl_submit_classify(qvl_engine *engine, const char *request, qvl_error *err);
 // Whether the request has "stream": true.
 QVL_API bool qvl_request_streams(const qvl_request *request);
 QVL_API int64_t qvl_request_prompt_tokens(const qvl_request *request);

@@ -4,7 +4,7 @@ import json
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from qvl._media import is_array, is_in_memory
 from qvl.errors import Error, InvalidError
@@ -15,6 +15,21 @@ Request = Mapping[str, Any] | str | Sequence[Mapping[str, Any]] | Sequence[int]
 # Gives the reference that stands for a path, a URL or media in memory.
 Refer = Callable[[Any], str]
 
+
+class Route(NamedTuple):
+    """Where one kind of request goes: on a server, and in the library."""
+
+    path: str
+    function: str
+
+
+CHAT = Route("/v1/chat/completions", "qvl_submit")
+COMPLETION = Route("/v1/completions", "qvl_submit_completion")
+EMBEDDING = Route("/v1/embeddings", "qvl_submit_embedding")
+RERANK = Route("/v1/rerank", "qvl_submit_rerank")
+CLASSIFY = Route("/classify", "qvl_submit_classify")
+
+_ITEM_FIELDS = ("input", "query", "documents")
 MEDIA_FIELDS = ("images", "image", "videos", "video")
 _SOURCE_KEYS = ("image", "image_url", "video", "video_url", "url", "path")
 
@@ -54,6 +69,10 @@ def either_request(request: Any, fields: Mapping[str, Any]) -> Json:
 
 def is_completion(request: Json) -> bool:
     return request.get("prompt") is not None and request.get("messages") is None
+
+
+def route_of(request: Json) -> Route:
+    return COMPLETION if is_completion(request) else CHAT
 
 
 def _is_list(value: Any) -> bool:
@@ -97,6 +116,16 @@ def _message_with_references(message: Any, refer: Refer) -> Any:
     return {**message, "content": parts}
 
 
+def _items_with_references(items: Any, refer: Refer) -> Any:
+    """Of a pooling request. A picture in memory is an item by itself."""
+    if _is_list(items):
+        return [_items_with_references(item, refer) for item in items]
+    if isinstance(items, Mapping):
+        return _message_with_references(_with_references(items, refer), refer)
+    is_picture = is_in_memory(items) and not (is_array(items) and items.ndim < 3)
+    return {"image": refer(items)} if is_picture else items
+
+
 def _request_with_references(request: Json, refer: Refer) -> Json:
     body = dict(request)
     if is_array(body.get("videos")) and body["videos"].ndim == 4:  # one clip, not a list of pictures
@@ -104,6 +133,9 @@ def _request_with_references(request: Json, refer: Refer) -> Json:
     for field in MEDIA_FIELDS:
         if field in body:
             body[field] = _with_references(body[field], refer)
+    for field in _ITEM_FIELDS:
+        if field in body:
+            body[field] = _items_with_references(body[field], refer)
     if _is_list(body.get("messages")):
         body["messages"] = [_message_with_references(message, refer) for message in body["messages"]]
     return body

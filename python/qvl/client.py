@@ -17,7 +17,7 @@ from urllib.parse import SplitResult, unquote, urlencode, urlsplit
 
 from qvl._calls import POLL_MS, Call, threadsafe
 from qvl._media import data_url, file_bytes
-from qvl._request import Json, encode
+from qvl._request import Json, Route, encode
 from qvl._tensors import NamedTensors, each_tensor
 from qvl.errors import (
     CancelledError,
@@ -264,8 +264,8 @@ class Client(Service):
     def _order(self, path: str, body: Json | None = None) -> None:
         self._call("POST", path, body, parse=bytes)
 
-    def _sending(self, request: Json, completes: bool) -> Call[Pending]:
-        exchange, path = self._exchange(), "/v1/completions" if completes else "/v1/chat/completions"
+    def _sending(self, request: Json, route: Route) -> Call[Pending]:
+        exchange, path = self._exchange(), route.path
         return Call(lambda: _Sent(exchange, path, encode(request, _inline), bool(request.get("stream"))))
 
     def _ask(self, name: Literal["tokenize", "detokenize"], request: Json) -> Json:

@@ -15,7 +15,7 @@ from qvl._handles import EngineHandle, UpdateHandle
 from qvl._lib import c_string, call, call_json, call_text, library
 from qvl._media import file_bytes
 from qvl._options import native_options
-from qvl._request import Json, encode
+from qvl._request import Json, Route, encode
 from qvl._submitted import Submitted
 from qvl._tensors import Block, NamedTensor, NamedTensors, each_tensor
 from qvl.errors import InvalidError
@@ -124,10 +124,10 @@ class Engine(Service):
     def _call_unfailing(self, name: str) -> Any:
         return self._handle.calling(getattr(library(), name)).run()
 
-    def _sending(self, request: Json, completes: bool) -> Call[Pending]:
+    def _sending(self, request: Json, route: Route) -> Call[Pending]:
         def submit(engine: int | None) -> Pending:
             with _lending(request) as text:
-                pointer = call("qvl_submit_completion" if completes else "qvl_submit", engine, text)
+                pointer = call(route.function, engine, text)
             return Submitted(self._handle, pointer, bool(request.get("stream")))
 
         return self._handle.calling(submit)

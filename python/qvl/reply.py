@@ -7,7 +7,7 @@ from qvl.errors import InvalidError
 
 
 class Reply(dict[str, Any]):
-    """A chat completion, a text completion, or a chunk of either."""
+    """A chat completion, a text completion, a chunk of either, or what a pooling request gives."""
 
     @property
     def _choice(self) -> dict[str, Any]:
@@ -39,6 +39,11 @@ class Reply(dict[str, Any]):
         if "content" in given:
             return [token["logprob"] for token in given["content"]]
         return self._require(given.get("token_logprobs"), "logprobs")
+
+    @property
+    def embeddings(self) -> list[list[float]]:
+        """One for each item, in their order."""
+        return [entry["embedding"] for entry in self["data"]]
 
     def _require(self, values: list[Any] | None, field: str) -> list[Any]:
         if values is None and self["object"] != "chat.completion.chunk" and self.finish_reason:

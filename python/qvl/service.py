@@ -10,12 +10,19 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from qvl._calls import Call
 from qvl._request import (
+    CHAT,
+    CLASSIFY,
+    COMPLETION,
+    EMBEDDING,
+    RERANK,
     Json,
     Request,
+    Route,
     chat_request,
     completion_request,
     either_request,
     is_completion,
+    route_of,
     token_ids_of,
 )
 from qvl._tensors import NamedTensors
@@ -87,7 +94,7 @@ class Service(ABC):
         """Cancel what is running. Later calls raise StateError."""
 
     @abstractmethod
-    def _sending(self, request: Json, completes: bool) -> Call[Pending]: ...
+    def _sending(self, request: Json, route: Route) -> Call[Pending]: ...
 
     @abstractmethod
     def _ask(self, name: Literal["tokenize", "detokenize"], request: Json) -> Json: ...
@@ -95,16 +102,16 @@ class Service(ABC):
     # ---- Answers
 
     def chat(self, request: Request = _NO_FIELDS, /, **fields: Any) -> Reply:
-        return self._answer(chat_request(request, fields), False)
+        return self._answer(chat_request(request, fields), CHAT)
 
     def complete(self, prompt: Prompts = _NO_FIELDS, /, **fields: Any) -> Reply:
         """Continue text or token ids, with no template."""
-        return self._answer(completion_request(prompt, fields), True)
+        return self._answer(completion_request(prompt, fields), COMPLETION)
 
     def stream(self, request: Request = _NO_FIELDS, /, **fields: Any) -> Generator[Reply, None, None]:
         """Yield chunks. The request starts with the iteration, and is cancelled if that is left early."""
         body = either_request(request, {**fields, "stream": True})
-        with closing(self._sending(body, is_completion(body)).run()) as pending:
+        with closing(self._sending(body, route_of(body)).run()) as pending:
             yield from iter(pending.next, None)
 
     def batch(self, requests: Iterable[Request], /, **fields: Any) -> list[Reply | Error]:
@@ -137,26 +144,26 @@ class Service(ABC):
                     pending.close()
 
     def _admit(self, request: Json) -> Pending | Error:
-        sending = self._sending(_unstreamed(request), is_completion(request))
+        sending = self._sending(_unstreamed(request), route_of(request))
         try:
             return sending.run()
         except Error as error:
             return error.with_traceback(None)  # whose frames hold the request's pictures
 
-    def _answer(self, request: Json, completes: bool) -> Reply:
-        return _reply_of(self._sending(_unstreamed(request), completes).run())
+    def _answer(self, request: Json, route: Route) -> Reply:
+        return _reply_of(self._sending(_unstreamed(request), route).run())
 
     # ---- The same for asyncio. Cancelling the task cancels the request.
 
     async def achat(self, request: Request = _NO_FIELDS, /, **fields: Any) -> Reply:
-        return await self._aanswer(chat_request(request, fields), False)
+        return await self._aanswer(chat_request(request, fields), CHAT)
 
     async def acomplete(self, prompt: Prompts = _NO_FIELDS, /, **fields: Any) -> Reply:
-        return await self._aanswer(completion_request(prompt, fields), True)
+        return await self._aanswer(completion_request(prompt, fields), COMPLETION)
 
     async def astream(self, request: Request = _NO_FIELDS, /, **fields: Any) -> AsyncGenerator[Reply, None]:
         body = either_request(request, {**fields, "stream": True})
-        with closing(await self._asend(body, is_completion(body))) as pending:
+        with closing(await self._asend(body, route_of(body))) as pending:
             while (chunk := await pending.anext()) is not None:
                 yield chunk
 
@@ -171,16 +178,39 @@ class Service(ABC):
             self._gates[loop] = _Gates(self._window)
         return self._gates[loop]
 
-    async def _asend(self, request: Json, completes: bool) -> Pending:
+    async def _asend(self, request: Json, route: Route) -> Pending:
         async with self._own_gates().sending:
-            return await self._sending(request, completes).arun()
+            return await self._sending(request, route).arun()
 
-    async def _aanswer(self, request: Json, completes: bool) -> Reply:
+    async def _aanswer(self, request: Json, route: Route) -> Reply:
         async with self._own_gates().answering:
-            with closing(await self._asend(_unstreamed(request), completes)) as pending:
+            with closing(await self._asend(_unstreamed(request), route)) as pending:
                 reply = await pending.anext()
         assert reply is not None
         return reply
+
+    # ---- Pooling (docs/pooling.md). An item is a text, a picture, or a dict with text, image or video.
+
+    def embed(self, items: Any = None, /, **fields: Any) -> Reply:
+        """Of one item or a list of them; see Reply.embeddings."""
+        return self._answer({"input": items, **fields}, EMBEDDING)
+
+    def rerank(self, query: Any, documents: Any, /, **fields: Any) -> Reply:
+        """The reply's `results` hold each document's `index` and `relevance_score`, best first."""
+        return self._answer({"query": query, "documents": documents, **fields}, RERANK)
+
+    def classify(self, items: Any = None, /, **fields: Any) -> Reply:
+        """The reply's `data` hold each item's `label`, `probs` and `logits`."""
+        return self._answer({"input": items, **fields}, CLASSIFY)
+
+    async def aembed(self, items: Any = None, /, **fields: Any) -> Reply:
+        return await self._aanswer({"input": items, **fields}, EMBEDDING)
+
+    async def arerank(self, query: Any, documents: Any, /, **fields: Any) -> Reply:
+        return await self._aanswer({"query": query, "documents": documents, **fields}, RERANK)
+
+    async def aclassify(self, items: Any = None, /, **fields: Any) -> Reply:
+        return await self._aanswer({"input": items, **fields}, CLASSIFY)
 
     # ---- Tokens and scores
 

@@ -52,6 +52,13 @@ json_t *input_ids(const struct input *input) {
     return ids;
 }
 
+json_t *input_list_ids(const int32_t *ids, size_t count) {
+    json_t *list = json_array();
+    for (size_t i = 0; list && i < count; i++)
+        list = with_item(list, json_integer(ids[i]));
+    return list;
+}
+
 // The caller writes the whole prompt, so control tokens count wherever they are spelt.
 json_t *input_encode(const struct tokenizer *tokenizer, const json_t *request, const json_t *text,
                      struct error *err) {
@@ -63,9 +70,7 @@ json_t *input_encode(const struct tokenizer *tokenizer, const json_t *request, c
             ? tokenizer_encode(tokenizer, bytes, NULL, size, &ids, err)
             : tokenizer_encode_framed(tokenizer, bytes, size, &ids, err)) {
         size_t count = ids.size / sizeof(int32_t);
-        list = count <= INPUTS_MAX_TOKENS ? json_array() : NULL;
-        for (size_t i = 0; list && i < count; i++)
-            list = with_item(list, json_integer(((const int32_t *)ids.data)[i]));
+        list = count <= INPUTS_MAX_TOKENS ? input_list_ids((const int32_t *)ids.data, count) : NULL;
         if (count > INPUTS_MAX_TOKENS)
             error_set(err, ERROR_INVALID, "the prompt is %zu tokens, past the limit of %d", count,
                       INPUTS_MAX_TOKENS);
@@ -130,5 +135,20 @@ bool inputs_of_completion(struct inputs *inputs, const struct prompt_context *co
              (build_completion(inputs, (int)i, &shared, request, json_array_get(prompt, i), err) ||
               fail_within(err, "prompt %zu", i));
     json_decref(request);
+    return ok;
+}
+
+bool inputs_of_list(struct inputs *inputs, const struct prompt_context *context, const json_t *requests,
+                    const char *field, struct error *err) {
+    struct media_tally tally = {};
+    struct prompt_context shared = *context;
+    shared.tally = &tally;
+    bool ok = allocate(inputs, json_array_size(requests), err);
+    for (int i = 0; ok && i < inputs->count; i++) {
+        json_t *request = json_array_get(requests, i), *prompt = json_member(request, "prompt");
+        ok = (prompt ? build_completion(inputs, i, &shared, request, prompt, err)
+                     : build(inputs, i, &shared, request, err)) ||
+             fail_within(err, "%s[%d]", field, i);
+    }
     return ok;
 }

@@ -1,4 +1,4 @@
-// A request's prompts: the one of a chat request, or those of a completions request.
+// A request's prompts: the one of a chat request, or those of the other kinds.
 #pragma once
 
 #include "api/scores.h"
@@ -27,10 +27,14 @@ bool inputs_of_chat(struct inputs *inputs, const struct prompt_context *context,
                     struct error *err);
 bool inputs_of_completion(struct inputs *inputs, const struct prompt_context *context, const json_t *body,
                           struct error *err);
+// `requests` holds chat requests, and completions requests of one prompt. Errors call them `field`.
+bool inputs_of_list(struct inputs *inputs, const struct prompt_context *context, const json_t *requests,
+                    const char *field, struct error *err);
 void inputs_free(struct inputs *inputs);
 
 // These return a new reference, or NULL.
 json_t *input_ids(const struct input *input);
+json_t *input_list_ids(const int32_t *ids, size_t count);
 // Follows the request's add_special_tokens.
 json_t *input_encode(const struct tokenizer *tokenizer, const json_t *request, const json_t *text,
                      struct error *err);

@@ -49,6 +49,7 @@ void instance_release(qvl_engine *instance) {
         template_destroy(instance->template);
     if (instance->tokenizer)
         tokenizer_destroy(instance->tokenizer);
+    json_decref(instance->labels);
     json_decref(instance->options.values);
     free(instance);
 }
@@ -227,9 +228,10 @@ static bool load(qvl_engine *instance, enum hub_files files, struct error *err) 
         !adapters_locate(instance, err) ||
         !hub_resolve(options_model(options), options_string(options, "revision"), files, &instance->reporter,
                      instance->folder, err) ||
-        !config_load(instance->folder, &instance->config, err) || !load_text(instance, err) ||
-        (files == HUB_EVERYTHING && !instance_start_ranks(instance, err)) || !make_plan(instance, err) ||
-        (files == HUB_EVERYTHING && !load_weights(instance, err)))
+        !config_load(instance->folder, &instance->config, err) ||
+        !(instance->labels = config_label_names(instance->folder, &instance->config.head, err)) ||
+        !load_text(instance, err) || (files == HUB_EVERYTHING && !instance_start_ranks(instance, err)) ||
+        !make_plan(instance, err) || (files == HUB_EVERYTHING && !load_weights(instance, err)))
         return false;
     set_up_prompts(instance);
     return true;

@@ -26,6 +26,7 @@ struct qvl_engine {
     char folder[PATH_MAX];
     char name[PATH_MAX]; // in replies
     struct model_config config;
+    json_t *labels; // a classifier's names; otherwise empty
     struct tokenizer *tokenizer;
     struct template *template; // NULL when the checkpoint has none
     bool has_thinking_switch;

@@ -110,8 +110,8 @@ static const struct option OPTIONS[] = {
     {{"kv_cache_dtype", "DTYPE", NULL}, {.supported = "[\"auto\"]"}, false},
     {{"load_format", "FORMAT", NULL}, {.supported = "[\"auto\", \"safetensors\"]"}, false},
     {{"tokenizer_mode", "MODE", NULL}, {.supported = "[\"auto\", \"hf\", \"slow\"]"}, false},
-    {{"task", "TASK", NULL}, {.supported = "[\"auto\", \"generate\"]"}, false},
-    {{"runner", "RUNNER", NULL}, {.supported = "[\"auto\", \"generate\"]"}, false},
+    {{"task", "TASK", NULL}, {.supported = "[\"auto\", \"generate\", \"embed\", \"classify\", \"score\"]"}, false},
+    {{"runner", "RUNNER", NULL}, {.supported = "[\"auto\", \"generate\", \"pooling\"]"}, false},
     {{"quantization", "MODE", NULL}, UNSUPPORTED, false},
     
     {{"pipeline_parallel_size", "N", NULL}, ONE_RANK, false},

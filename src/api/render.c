@@ -181,7 +181,22 @@ static json_t *with_extras(json_t *object, const struct reply *reply) {
     return with_member(object, "media", json_incref(reply->inputs.media));
 }
 
+static json_t *render_pooled(const struct reply *reply) {
+    enum request_kind kind = reply->params.kind;
+    const char *prefix = kind == REQUEST_EMBEDDING ? "embd-"
+                         : kind == REQUEST_RERANK  ? "rerank-"
+                                                   : "classify-";
+    json_t *object = json_pack("{ss+ ss sI ss}", "id", prefix, reply->id, "object", "list", "created",
+                               (json_int_t)reply->created, "model", reply->pick.name);
+    object = with_member(object, "weight_version", adapters_name_version(&reply->pick, &reply->version));
+    object = with_member(object, kind == REQUEST_RERANK ? "results" : "data",
+                         pooling_results(&reply->pooling, reply->instance, kind, reply->inputs.count));
+    return with_extras(with_usage(object, reply), reply);
+}
+
 json_t *render_reply(const struct reply *reply) {
+    if (reply->params.kind & REQUEST_POOLING)
+        return render_pooled(reply);
     json_t *choices = json_array();
     for (int i = 0; i < reply->choice_count; i++)
         choices = with_item(choices, take_choice(reply, i, &(struct cursor){}, false));
@@ -190,6 +205,8 @@ json_t *render_reply(const struct reply *reply) {
 
 int64_t render_count_values(const struct reply *reply) {
     const struct params *params = &reply->params;
+    if (params->kind & REQUEST_POOLING)
+        return (int64_t)reply->inputs.count * reply->pooling.readout.count;
     int64_t per_prompt_token = 1 + params->job.prompt_logprobs + (params->return_token_ids || params->echo);
     int64_t prompt_copies = params->kind == REQUEST_CHAT ? 1 : params->job.choices;
     return reply->completion_tokens * (2 + params->job.logprobs) +

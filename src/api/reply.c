@@ -49,6 +49,21 @@ static bool start_choices(struct reply *reply, const struct shape *shape, struct
     return reply->constraint != NULL;
 }
 
+static bool prepare_pooling(struct reply *reply, enum request_kind kind, const json_t *body,
+                            struct error *err) {
+    struct prompt_context context = instance_prompts(reply->instance, reply->pick.pixels);
+    reply->params = (struct params){kind, .job = {.choices = 1, .logprobs = -1, .prompt_logprobs = -1}};
+    return pooling_prepare(&reply->pooling, &reply->inputs, reply->instance, &context, kind, body, err);
+}
+
+static bool prepare_generation(struct reply *reply, enum request_kind kind, const json_t *body,
+                               struct shape *shape, struct error *err) {
+    return config_check_generates(&reply->instance->config, err) &&
+           params_read(&reply->params, reply->instance, kind, body, err) &&
+           format_read(&shape->format, body, err) && tools_read(&shape->tools, body, err) &&
+           build_inputs(reply, body, shape, err);
+}
+
 bool reply_prepare(struct reply *reply, const qvl_engine *instance, enum request_kind kind,
                    const char *request, struct error *err) {
     reply->instance = instance;
@@ -56,9 +71,9 @@ bool reply_prepare(struct reply *reply, const qvl_engine *instance, enum request
     json_t *body = instance_parse_request(instance, request, kind, err);
     bool ok = body && draw_id(reply, err) &&
               adapters_pick(instance, json_member(body, "model"), &reply->pick, err) &&
-              params_read(&reply->params, instance, kind, body, err) &&
-              format_read(&shape.format, body, err) && tools_read(&shape.tools, body, err) &&
-              build_inputs(reply, body, &shape, err) && start_choices(reply, &shape, err);
+              (kind & REQUEST_POOLING ? prepare_pooling(reply, kind, body, err)
+                                      : prepare_generation(reply, kind, body, &shape, err)) &&
+              start_choices(reply, &shape, err);
     json_decref(body);
     return ok;
 }
@@ -68,6 +83,11 @@ struct engine_request reply_job(const struct reply *reply, int input) {
     struct engine_request job = params->job;
     job.prompt = &reply->inputs.items[input].prompt;
     job.adapter = reply->pick.adapter;
+    if (params->kind & REQUEST_POOLING) {
+        job.readout = reply->pooling.readout;
+        job.readout.values += (int64_t)input * job.readout.count;
+        return job;
+    }
     if (!params->has_seed) // trainers repeat a prompt to get different replies
         job.sampling.seed += (uint64_t)input * 0xD1342543DE82EF95u;
 
@@ -84,6 +104,7 @@ void reply_free(struct reply *reply) {
         choice_free(&reply->choices[i]);
     free(reply->choices);
     constraint_destroy(reply->constraint);
+    pooling_free(&reply->pooling);
     inputs_free(&reply->inputs);
     params_free(&reply->params);
 }

@@ -3,7 +3,7 @@
 
 #include "api/choice.h"
 #include "api/constraint.h"
-#include "api/inputs.h"
+#include "api/pooling.h"
 
 enum {
     REPLY_MAX_CHOICES = 16384 // `n` for each prompt
@@ -18,6 +18,7 @@ struct reply {
     int64_t created;
 
     struct inputs inputs;
+    struct pooling pooling;
     struct constraint *constraint; // NULL when the text is free
     struct choice *choices;        // [choice_count], prompt by prompt
     int choice_count;

@@ -285,6 +285,18 @@ qvl_request *qvl_submit_completion(qvl_engine *engine, const char *request, qvl_
     return submit(engine, REQUEST_COMPLETION, request, err);
 }
 
+qvl_request *qvl_submit_embedding(qvl_engine *engine, const char *request, qvl_error *err) {
+    return submit(engine, REQUEST_EMBEDDING, request, err);
+}
+
+qvl_request *qvl_submit_rerank(qvl_engine *engine, const char *request, qvl_error *err) {
+    return submit(engine, REQUEST_RERANK, request, err);
+}
+
+qvl_request *qvl_submit_classify(qvl_engine *engine, const char *request, qvl_error *err) {
+    return submit(engine, REQUEST_CLASSIFY, request, err);
+}
+
 bool qvl_request_streams(const qvl_request *request) {
     return request->reply.params.stream;
 }

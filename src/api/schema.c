@@ -9,6 +9,8 @@ enum {
     CHAT = REQUEST_CHAT | REQUEST_TOKENIZE,
     COMPLETION = REQUEST_COMPLETION | REQUEST_TOKENIZE,
     BOTH = CHAT | COMPLETION,
+    ALL = BOTH | REQUEST_POOLING,
+    INPUTS = REQUEST_EMBEDDING | REQUEST_CLASSIFY,
 };
 
 static const struct field {
@@ -16,7 +18,7 @@ static const struct field {
     struct rule rule;
     int kinds;
 } FIELDS[] = {
-    {"model", {.type = RULE_STRING}, BOTH | REQUEST_DETOKENIZE},
+    {"model", {.type = RULE_STRING}, ALL | REQUEST_DETOKENIZE},
     {"n", {.type = RULE_INTEGER, .min = 1, .max = SCHEMA_MAX_CHOICES}, BOTH},
     {"seed", {.type = RULE_INTEGER, .min = -0x1p63, .max = 0x1p63}, BOTH},
     {"max_tokens", {.type = RULE_INTEGER, .max = INT32_MAX}, BOTH},
@@ -59,13 +61,25 @@ static const struct field {
     {"echo", {.type = RULE_BOOLEAN}, COMPLETION},
     {"add_special_tokens", {.type = RULE_BOOLEAN}, COMPLETION},
 
+    {"input", {.type = RULE_ANY}, INPUTS},
+    {"add_special_tokens", {.type = RULE_BOOLEAN}, INPUTS},
+    {"instruction", {.type = RULE_STRING}, REQUEST_EMBEDDING | REQUEST_RERANK},
+    {"dimensions", {.type = RULE_INTEGER, .min = 1, .max = INT32_MAX}, REQUEST_EMBEDDING},
+    {"encoding_format", {.choices = "[\"float\", \"base64\"]"}, REQUEST_EMBEDDING},
+    {"query", {.type = RULE_ANY}, REQUEST_RERANK},
+    {"documents", {.type = RULE_ANY}, REQUEST_RERANK},
+    {"top_n", {.type = RULE_INTEGER, .max = INT32_MAX}, REQUEST_RERANK},
+    {"return_documents", {.type = RULE_BOOLEAN}, REQUEST_RERANK},
+    {"mm_processor_kwargs", {.type = RULE_OBJECT}, REQUEST_RERANK},
+    {"use_activation", {.type = RULE_BOOLEAN}, REQUEST_POOLING},
+
     {"return_token_strs", {.type = RULE_BOOLEAN}, REQUEST_TOKENIZE},
     {"after_token_ids", {.type = RULE_ANY}, REQUEST_TOKENIZE},
     {"tokens", {.type = RULE_ANY}, REQUEST_DETOKENIZE},
 
     // These cannot change the answer.
-    {"user", {.type = RULE_ANY}, BOTH},
-    {"metadata", {.type = RULE_ANY}, BOTH},
+    {"user", {.type = RULE_ANY}, ALL},
+    {"metadata", {.type = RULE_ANY}, ALL},
     {"store", {.type = RULE_ANY}, BOTH},
     {"service_tier", {.type = RULE_ANY}, BOTH},
     {"safety_identifier", {.type = RULE_ANY}, BOTH},
@@ -75,8 +89,8 @@ static const struct field {
     {"spaces_between_special_tokens", {.type = RULE_ANY}, BOTH},
     {"guided_decoding_backend", {.type = RULE_ANY}, BOTH},
     {"prediction", {.type = RULE_ANY}, BOTH},
-    {"priority", {.type = RULE_ANY}, BOTH},
-    {"request_id", {.type = RULE_ANY}, BOTH},
+    {"priority", {.type = RULE_ANY}, ALL},
+    {"request_id", {.type = RULE_ANY}, ALL},
 
     // These would, so they pass only with a value that asks for nothing.
     {"modalities", {.supported = "[[\"text\"]]"}, BOTH},
@@ -87,7 +101,7 @@ static const struct field {
     {"add_special_tokens", {.supported = "[false]"}, BOTH},
     {"bad_words", {.supported = "[[]]"}, BOTH},
     {"allowed_token_ids", {.supported = "[]"}, BOTH},
-    {"truncate_prompt_tokens", {.supported = "[]"}, BOTH},
+    {"truncate_prompt_tokens", {.supported = "[]"}, ALL},
     {"guided_grammar", {.supported = "[]"}, BOTH},
     {"reasoning_effort", {.supported = "[]"}, BOTH},
     {"verbosity", {.supported = "[\"medium\"]"}, BOTH},
@@ -127,7 +141,7 @@ static bool check_field(const char *name, json_t *value, enum request_kind kind,
     if (!is_within_depth(value, SCHEMA_MAX_DEPTH - 1))
         return fail(err, ERROR_INVALID, "%s is nested past the limit of %d levels", name, SCHEMA_MAX_DEPTH);
     bool is_prompts =
-        kind & CHAT ? prompt_reads_field(name) : kind & COMPLETION && prompt_is_media_field(name);
+        kind & (CHAT | INPUTS) ? prompt_reads_field(name) : kind & COMPLETION && prompt_is_media_field(name);
     if (json_is_null(value) || is_prompts)
         return true;
     const struct rule *rule = find_rule(name, kind);

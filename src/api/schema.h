@@ -13,6 +13,10 @@ enum request_kind {
     REQUEST_COMPLETION = 2,
     REQUEST_TOKENIZE = 4, // takes the fields of the two above as well
     REQUEST_DETOKENIZE = 8,
+    REQUEST_EMBEDDING = 16,
+    REQUEST_RERANK = 32,
+    REQUEST_CLASSIFY = 64,
+    REQUEST_POOLING = REQUEST_EMBEDDING | REQUEST_RERANK | REQUEST_CLASSIFY,
 };
 
 // Parses a request and checks each field by itself. The caller owns the reference.

@@ -223,8 +223,8 @@ static bool run(const qvl_options *options, qvl_engine *instance, const qvl_trai
                 qvl_error *err) {
     struct setup setup = {.instance = instance};
     struct error cause;
-    bool ok = instance_start_ranks(instance, &cause) && set_up_prompts(&setup, options, &cause) &&
-              set_up(&setup, options, instance, &cause);
+    bool ok = config_check_generates(&instance->config, &cause) && instance_start_ranks(instance, &cause) &&
+              set_up_prompts(&setup, options, &cause) && set_up(&setup, options, instance, &cause);
     if (callbacks) {
         setup.grpo.rewards.function = (struct reward_function){callbacks->reward, callbacks->user};
         setup.settings.listener =

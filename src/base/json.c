@@ -6,7 +6,7 @@ enum {
     MAX_FILE_BYTES = 256 << 20
 };
 
-json_t *json_read_object(const char *path, struct error *err) {
+json_t *json_read_file(const char *path, json_type type, struct error *err) {
     struct buffer text = {};
     json_t *root = NULL;
     if (file_read_text(path, MAX_FILE_BYTES, &text, err)) {
@@ -14,8 +14,9 @@ json_t *json_read_object(const char *path, struct error *err) {
         root = json_loadb(text.data, text.size, 0, &why);
         if (!root) {
             error_set(err, ERROR_INVALID, "%s is not valid JSON: line %d: %s", path, why.line, why.text);
-        } else if (!json_is_object(root)) {
-            error_set(err, ERROR_INVALID, "%s must hold a JSON object", path);
+        } else if (json_typeof(root) != type) {
+            error_set(err, ERROR_INVALID, "%s must hold a JSON %s", path,
+                      type == JSON_ARRAY ? "array" : "object");
             json_decref(root);
             root = NULL;
         }

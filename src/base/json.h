@@ -6,8 +6,12 @@
 
 #include "base/error.h"
 
-// Reads a file that holds one JSON object. The caller owns the reference.
-json_t *json_read_object(const char *path, struct error *err);
+// Reads a file that holds one JSON_OBJECT or JSON_ARRAY. The caller owns the reference.
+json_t *json_read_file(const char *path, json_type type, struct error *err);
+
+static inline json_t *json_read_object(const char *path, struct error *err) {
+    return json_read_file(path, JSON_OBJECT, err);
+}
 
 // The member, or NULL when it is absent or null, or when `object` is no object.
 static inline json_t *json_member(const json_t *object, const char *key) {

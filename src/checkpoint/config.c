@@ -8,7 +8,7 @@
 #include "checkpoint/folder.h"
 
 struct config_files {
-    struct json_file adapter, model, generation, processor, images, videos;
+    struct json_file adapter, model, generation, processor, images, videos, modules, pooling;
 };
 
 static struct settings settings_of(const struct json_file *file, struct error *err) {
@@ -33,7 +33,9 @@ static bool read_files(const char *folder, struct config_files *files, struct er
     return folder_read_json(folder, "generation_config.json", &files->generation, err) &&
            folder_read_json(folder, FOLDER_PROCESSOR, &files->processor, err) &&
            folder_read_json(folder, FOLDER_IMAGES, &files->images, err) &&
-           folder_read_json(folder, FOLDER_VIDEOS, &files->videos, err);
+           folder_read_json(folder, FOLDER_VIDEOS, &files->videos, err) &&
+           folder_read_list(folder, FOLDER_MODULES, &files->modules, err) &&
+           folder_read_json(folder, FOLDER_POOLING, &files->pooling, err);
 }
 
 static const struct family *find_family(const struct settings *model) {
@@ -71,6 +73,8 @@ static bool describe(const struct config_files *files, struct model_config *conf
     struct config_sources sources = {
         .model = settings_of(&files->model, err),
         .generation = settings_of(&files->generation, err),
+        .modules = settings_of(&files->modules, err),
+        .pooling = settings_of(&files->pooling, err),
     };
     sources.family = find_family(&sources.model);
     if (!sources.family)
@@ -86,6 +90,8 @@ static bool describe(const struct config_files *files, struct model_config *conf
     if (err->kind != ERROR_NONE) // the stages below index by the decoder's sizes
         return false;
     config_read_rope(&sources, &config->decoder);
+    config_check_attention(&sources, &config->decoder);
+    config_read_head(&sources, config);
     if (config->has_tower) {
         sources.vision = settings_section(&sources.model, "vision_config");
         sources.images = find_processor(files, "image_processor", &files->images, err);
@@ -109,6 +115,8 @@ bool config_load(const char *folder, struct model_config *config, struct error *
     json_decref(files->processor.root);
     json_decref(files->images.root);
     json_decref(files->videos.root);
+    json_decref(files->modules.root);
+    json_decref(files->pooling.root);
     free(files);
     return ok;
 }

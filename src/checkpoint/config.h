@@ -1,7 +1,7 @@
 // A checkpoint's JSON files, in every published spelling, reduced to one description.
 #pragma once
 
-#include "base/error.h"
+#include "base/json.h"
 
 enum {
     CONFIG_MAX_LAYERS = 256,
@@ -10,6 +10,7 @@ enum {
     CONFIG_MAX_HEAD_DIM = 256,
     CONFIG_MAX_EXPERTS = 1024,
     CONFIG_MAX_EXPERTS_PER_TOKEN = 32,
+    CONFIG_MAX_LABELS = 32768,
 };
 
 struct decoder_config {
@@ -23,12 +24,33 @@ struct decoder_config {
     bool tied_head;
 
     // Pair j of a head turns by position[rope_axis[j]] * rope_frequency[j], for j below head_dim / 2.
-    // Axes are 0 time, 1 height, 2 width. This covers plain, sectioned, interleaved and Llama 3 RoPE.
+    // Axes are 0 time, 1 height, 2 width. This covers plain, sectioned, interleaved and scaled RoPE.
     float rope_frequency[CONFIG_MAX_HEAD_DIM / 2];
     uint8_t rope_axis[CONFIG_MAX_HEAD_DIM / 2];
+    float rope_gain; // of cosines and sines
 
     int experts, experts_per_token, expert_hidden; // 0 in dense models
     bool is_sparse[CONFIG_MAX_LAYERS];             // the layer has experts in place of an MLP
+};
+
+enum head_kind {
+    HEAD_TOKENS, // a language model's
+    HEAD_LABELS, // a classifier's or a reward model's
+    HEAD_NONE,   // an embedder has none
+};
+
+enum head_activation {
+    HEAD_SOFTMAX,
+    HEAD_SIGMOID,
+    HEAD_IDENTITY,
+};
+
+struct head_config {
+    enum head_kind kind;
+    // The rest is for HEAD_LABELS.
+    int labels;
+    enum head_activation activation;
+    int32_t pad_token; // or -1
 };
 
 enum tower_activation {
@@ -102,6 +124,7 @@ struct generation_config {
 struct model_config {
     const char *family; // model_type; static storage
     struct decoder_config decoder;
+    struct head_config head;
     bool has_tower; // `tower` and `processor` are zero without one
     struct tower_config tower;
     struct processor_config processor;
@@ -110,3 +133,7 @@ struct model_config {
 
 // Reads and cross-checks a checkpoint folder's configs. Every size is then positive and below 2^24.
 bool config_load(const char *folder, struct model_config *config, struct error *err);
+// A classifier's, as a JSON array that the caller owns.
+json_t *config_label_names(const char *folder, const struct head_config *head, struct error *err);
+// Fails for a model that cannot sample, score or train on tokens.
+bool config_check_generates(const struct model_config *config, struct error *err);

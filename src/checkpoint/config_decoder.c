@@ -49,8 +49,9 @@ static void read_experts(const struct settings *text, const struct family_decode
         decoder->is_sparse[dense[i]] = false;
 }
 
-static void require_full_causal_attention(const struct settings *text, const struct family_decoder *defaults,
-                                          const struct decoder_config *decoder) {
+void config_check_attention(const struct config_sources *sources, const struct decoder_config *decoder) {
+    const struct settings *text = &sources->text;
+    const struct family_decoder *defaults = sources->family->decoder;
     const json_t *types = json_member(text->object, "layer_types");
     for (size_t i = 0; i < json_array_size(types); i++) {
         const char *type = json_string_value(json_array_get(types, i));
@@ -105,5 +106,4 @@ void config_read_decoder(const struct config_sources *sources, struct decoder_co
     if (json_object_size(json_member(text->object, "per_layer_config")))
         settings_reject(text, ERROR_UNSUPPORTED, "per_layer_config",
                         "qvl needs every layer to have the same sizes");
-    require_full_causal_attention(text, defaults, decoder);
 }

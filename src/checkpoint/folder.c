@@ -14,6 +14,8 @@ const char *const folder_metadata_files[] = {
     FOLDER_PROCESSOR,
     FOLDER_IMAGES,
     FOLDER_VIDEOS,
+    FOLDER_MODULES,
+    FOLDER_POOLING,
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
@@ -24,7 +26,7 @@ const char *const folder_metadata_files[] = {
     "vocab.json",
     "merges.txt",
 };
-const int folder_metadata_count = COUNT_OF(folder_metadata_files), folder_config_count = 6;
+const int folder_metadata_count = COUNT_OF(folder_metadata_files), folder_config_count = 8;
 
 bool name_ends_with(const char *name, const char *suffix) {
     size_t length = strlen(name), suffix_length = strlen(suffix);
@@ -84,11 +86,20 @@ bool folder_fail_missing(const char *folder, const char *name, struct error *err
     return false;
 }
 
-bool folder_read_json(const char *folder, const char *name, struct json_file *file, struct error *err) {
+static bool read_json(const char *folder, const char *name, json_type type, struct json_file *file,
+                      struct error *err) {
     file->root = NULL;
     if (!folder_has(folder, name))
         return path_format(file->path, err, "%s/%s", folder, name);
     if (folder_locate(folder, name, file->path, err))
-        file->root = json_read_object(file->path, err);
+        file->root = json_read_file(file->path, type, err);
     return file->root != NULL;
+}
+
+bool folder_read_json(const char *folder, const char *name, struct json_file *file, struct error *err) {
+    return read_json(folder, name, JSON_OBJECT, file, err);
+}
+
+bool folder_read_list(const char *folder, const char *name, struct json_file *file, struct error *err) {
+    return read_json(folder, name, JSON_ARRAY, file, err);
 }

@@ -9,6 +9,8 @@
 #define FOLDER_PROCESSOR "processor_config.json"
 #define FOLDER_IMAGES "preprocessor_config.json"
 #define FOLDER_VIDEOS "video_preprocessor_config.json"
+#define FOLDER_MODULES "modules.json"
+#define FOLDER_POOLING "1_Pooling/config.json"
 #define FOLDER_ADAPTER_CONFIG "adapter_config.json"
 #define FOLDER_ADAPTER_WEIGHTS "adapter_model.safetensors"
 #define FOLDER_WEIGHTS "model.safetensors"
@@ -40,3 +42,5 @@ struct json_file {
 
 // An absent file is no failure.
 bool folder_read_json(const char *folder, const char *name, struct json_file *file, struct error *err);
+// The same for a file that holds an array.
+bool folder_read_list(const char *folder, const char *name, struct json_file *file, struct error *err);

@@ -108,6 +108,15 @@ static json_t *refuse(struct job *job, const char *format, ...) {
     return NULL;
 }
 
+static const struct {
+    const char *url;
+    typeof(qvl_submit) *submit;
+} CALLS[] = {
+    {"/v1/chat/completions", qvl_submit},     {"/v1/completions", qvl_submit_completion},
+    {"/v1/embeddings", qvl_submit_embedding}, {"/v1/rerank", qvl_submit_rerank},
+    {"/classify", qvl_submit_classify},
+};
+
 // The request in one of OpenAI's batch envelopes, borrowed.
 static json_t *open_envelope(struct job *job, json_t *envelope) {
     const char *method = "POST", *url = "/v1/chat/completions";
@@ -116,11 +125,16 @@ static json_t *open_envelope(struct job *job, json_t *envelope) {
     if (json_unpack_ex(envelope, &why, JSON_STRICT, "{so s?s s?s}", "body", &body, "method", &method, "url",
                        &url) != 0)
         return refuse(job, "a batch envelope holds custom_id, method, url and body: %s", why.text);
-    job->is_completion = strcmp(url, "/v1/completions") == 0;
-    if (strcmp(method, "POST") != 0 || !(job->is_completion || strcmp(url, "/v1/chat/completions") == 0))
-        return refuse(job, "a batch envelope must POST to /v1/chat/completions or /v1/completions, not %s %s",
-                      method, url);
-    return body;
+    for (size_t i = 0; strcmp(method, "POST") == 0 && i < COUNT_OF(CALLS); i++) {
+        if (strcmp(url, CALLS[i].url) == 0) {
+            job->submit = CALLS[i].submit;
+            return body;
+        }
+    }
+    return refuse(job,
+                  "a batch envelope must POST to /v1/chat/completions, /v1/completions, /v1/embeddings, "
+                  "/v1/rerank or /classify, not %s %s",
+                  method, url);
 }
 
 static bool read_record(struct job *job, struct record *record) {
@@ -200,7 +214,7 @@ static enum next next_part(struct jobs *jobs, const qvl_engine *engine, struct j
 }
 
 enum next jobs_next(struct jobs *jobs, const qvl_engine *engine, struct job *job) {
-    *job = (struct job){.labels = json_object()};
+    *job = (struct job){.submit = qvl_submit, .labels = json_object()};
     enum next next = NEXT_FAILED;
     if (job->labels || console_fail_memory())
         next = jobs->call->prompt ? next_part(jobs, engine, job) : next_request(jobs, job);

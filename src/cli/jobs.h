@@ -8,12 +8,12 @@
 #include "cli/message.h"
 
 struct job {
-    char *request;      // JSON, from malloc; NULL when the input is at fault
-    qvl_error error;    // then says how
-    bool is_completion; // and not a chat request
-    json_t *labels;     // members for the output line, such as custom_id
-    int64_t line;       // of the requests file; 0 with --prompt
-    double fraction;    // of the input that is done once this is; 0 when the input's size is unknown
+    char *request;              // JSON, from malloc; NULL when the input is at fault
+    qvl_error error;            // then says how
+    typeof(qvl_submit) *submit; // for its kind
+    json_t *labels;             // members for the output line, such as custom_id
+    int64_t line;               // of the requests file; 0 with --prompt
+    double fraction;            // of the input that is done once this is; 0 when the input's size is unknown
 };
 
 struct jobs {

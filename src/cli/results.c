@@ -134,7 +134,7 @@ static bool read_earlier(struct results *results, char **line) {
 
 static bool is_reply(const char *line) {
     json_t *value = json_loads(line, JSON_ALLOW_NUL, NULL);
-    bool answered = json_is_array(json_object_get(value, "choices"));
+    bool answered = json_is_object(json_object_get(value, "usage"));
     json_decref(value);
     return answered;
 }

@@ -67,8 +67,7 @@ static bool admit(struct window *window, struct job job) {
             return false;
     }
     if (job.request && !slot->kept)
-        slot->request = (job.is_completion ? qvl_submit_completion : qvl_submit)(window->engine, job.request,
-                                                                                 &slot->job.error);
+        slot->request = job.submit(window->engine, job.request, &slot->job.error);
     free(slot->job.request);
     slot->job.request = NULL;
     if (slot->request) {

@@ -171,6 +171,20 @@ struct engine_listener {
     void *user;
 };
 
+enum readout_kind {
+    READOUT_NONE,
+    READOUT_HIDDEN,
+    READOUT_LOGITS,
+};
+
+// Values of the prompt's last row, for a request with no tokens and no log-probabilities.
+struct readout {
+    enum readout_kind kind;
+    const int32_t *indices; // NULL for the first `count`
+    int count;
+    float *values; // filled before `ended`
+};
+
 // Whatever it points to must stay as it is until `ended`.
 struct engine_request {
     const struct prompt *prompt;
@@ -184,6 +198,7 @@ struct engine_request {
     int logprobs;        // alternatives for each sampled token; -1 leaves even its own score unset
     int prompt_logprobs; // likewise for each prompt row
     int64_t scored_rows; // if not 0, only this many of the prompt's last rows get those
+    struct readout readout;
     struct engine_listener listener;
     struct weight_version *version; // gets that of the weights that run it, before any token; may be NULL
 };

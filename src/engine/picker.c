@@ -1,5 +1,6 @@
 #include "engine/picker.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 // Room for results is a step's streams, within these. Scoring a prompt waits each time that it fills.
@@ -111,6 +112,27 @@ static void close_choice(struct picker *picker, struct sequence *sequence) {
     sequence->request->open_choices--;
 }
 
+static void fail_numeric(struct request *request, int64_t row) {
+    error_set(&request->failure, ERROR_NUMERIC,
+              "the model computed NaN or infinity at token %lld; its weights may be damaged", (long long)row);
+}
+
+void picker_read_out(struct picker *picker, struct sequence *sequence, const float *row) {
+    struct backend *backend = picker->backend;
+    struct request *request = sequence->request;
+    const struct readout *readout = &request->spec.readout;
+    if (!readout->indices)
+        backend->ops->download(backend, readout->values, row, readout->count * (int64_t)sizeof *row);
+    for (int i = 0; readout->indices && i < readout->count; i++)
+        backend->ops->download(backend, &readout->values[i], row + readout->indices[i], sizeof *row);
+    if (picker->failure.kind != ERROR_NONE || !backend_finish(backend, &picker->failure))
+        request->failure = picker->failure;
+    for (int i = 0; i < readout->count && !request_has_ended(request); i++)
+        if (!isfinite(readout->values[i]))
+            fail_numeric(request, sequence->length - 1);
+    close_choice(picker, sequence);
+}
+
 static struct token_score score_of(const struct picker *picker, const struct pick_result *result,
                                    int top_count) {
     top_count = MIN(MAX(top_count, 0), picker->sampler.config->decoder.vocab_size);
@@ -143,9 +165,7 @@ static void deliver(struct picker *picker, struct recipient to, const struct pic
     if (picker->failure.kind != ERROR_NONE) {
         request->failure = picker->failure;
     } else if (result->status == PICK_NOT_FINITE) {
-        error_set(&request->failure, ERROR_NUMERIC,
-                  "the model computed NaN or infinity at token %lld; its weights may be damaged",
-                  (long long)to.row);
+        fail_numeric(request, to.row);
     } else if (result->status == PICK_ALL_MASKED) {
         error_set(&request->failure, ERROR_INVALID,
                   "the request's masks and penalties leave no token to choose");

@@ -40,6 +40,8 @@ void picker_free(struct picker *picker);
 void picker_add(struct picker *picker, struct sequence *sequence, int64_t row, const float *logits,
                 int32_t at);
 void picker_flush(struct picker *picker);
+// Ends a request that has a readout, with its values from `row`, on the device. It waits for them.
+void picker_read_out(struct picker *picker, struct sequence *sequence, const float *row);
 // Starts all operations so far.
 void picker_submit(struct picker *picker);
 // Waits for the last picker_submit, and delivers every result, but for requests that have ended. If the

@@ -13,6 +13,8 @@ static bool check_token(const struct model_config *config, const char *what, int
 static bool check(const struct engine_request *spec, const struct model_config *config, int64_t max_model_len,
                   struct error *err) {
     const struct prompt *prompt = spec->prompt;
+    if (!spec->readout.kind && !config_check_generates(config, err))
+        return false;
     if (prompt->row_count == 0)
         return fail(err, ERROR_INVALID, "the prompt is empty");
     if (prompt->row_count + (spec->max_tokens > 0) > max_model_len)
@@ -24,6 +26,8 @@ static bool check(const struct engine_request *spec, const struct model_config *
         MAX(spec->logprobs, spec->prompt_logprobs) > MAX_TOP_LOGPROBS)
         return fail(err, ERROR_INVALID, "n, max_tokens or the number of log-probabilities is out of range");
     bool ok = true;
+    for (int i = 0; ok && spec->readout.indices && i < spec->readout.count; i++)
+        ok = check_token(config, "the tokenizer", spec->readout.indices[i], err);
     for (int64_t i = 0; ok && i < prompt->row_count; i++)
         ok = check_token(config, "the prompt", prompt->rows[i].token, err);
     for (int i = 0; ok && i < spec->stop_token_count; i++)

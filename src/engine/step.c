@@ -100,6 +100,7 @@ static void pad_batch(struct stepper *stepper, struct batch *batch) {
 // Returns the last slice, which is all of a step with drafts.
 static const float *issue_picks(struct stepper *stepper, int64_t chunks, int64_t outputs) {
     int64_t slice_rows = decoder_logit_rows(stepper->picker.backend->ops);
+    int64_t logit_width = matrix_outputs(&stepper->scheduler.model->decoder.head.shape);
     int64_t slice = -1; // the first output row that `logits` holds
     const float *logits = NULL;
     for (int64_t i = 0, first = 0; i < chunks; first += stepper->output_counts[i++]) {
@@ -108,12 +109,18 @@ static const float *issue_picks(struct stepper *stepper, int64_t chunks, int64_t
         int64_t first_row = sequence->computed - count;
         for (int64_t j = 0; j < count && sequence_is_live(sequence); j++) {
             int64_t at = (first + j) % slice_rows;
-            if (slice != first + j - at) {
+            enum readout_kind readout = sequence->request->spec.readout.kind;
+            if (readout != READOUT_HIDDEN && slice != first + j - at) {
                 slice = first + j - at;
                 picker_flush(&stepper->picker);
                 logits = decoder_logits(stepper->decoder, slice, MIN(outputs - slice, slice_rows));
             }
-            picker_add(&stepper->picker, sequence, first_row + j, logits, (int32_t)at);
+            if (readout == READOUT_HIDDEN)
+                picker_read_out(&stepper->picker, sequence, decoder_hidden(stepper->decoder, first + j));
+            else if (readout == READOUT_LOGITS)
+                picker_read_out(&stepper->picker, sequence, logits + at * logit_width);
+            else
+                picker_add(&stepper->picker, sequence, first_row + j, logits, (int32_t)at);
         }
     }
     return logits;

@@ -20,6 +20,7 @@ static int64_t place_buffers(struct decoder_state *state, const struct decoder_c
     state->buffers.attended = buffers_take_floats(&buffers, rows, queries);
     state->buffers.inner = buffers_take_floats(&buffers, rows, config->mlp_hidden);
     state->logits = buffers_take_floats(&buffers, logit_rows, config->vocab_size);
+    state->hidden = buffers_take_floats(&buffers, 1, config->hidden);
     experts_place_buffers(&state->experts, &buffers, config, rows);
     int64_t widest = MAX(MAX(3 * queries, config->hidden),
                          MAX(config->experts, 2 * MAX(config->mlp_hidden, config->expert_hidden)));
@@ -101,9 +102,9 @@ void decoder_begin(struct decoder_state *state, const struct batch *batch) {
         state->adapters[i] = row->adapter;
         state->has_adapters |= row->adapter != NULL;
     }
-    backend->ops->rotations(backend, state->buffers.rotation, (const int32_t *)state->positions,
-                            batch->row_count,
-                            &(struct rope){config->head_dim / 2, config->rope_frequency, config->rope_axis});
+    backend->ops->rotations(
+        backend, state->buffers.rotation, (const int32_t *)state->positions, batch->row_count,
+        &(struct rope){config->head_dim / 2, config->rope_frequency, config->rope_axis, config->rope_gain});
 }
 
 struct attention_layout decoder_attention(const struct decoder_state *state, const struct batch *batch,
@@ -217,6 +218,13 @@ const float *decoder_logits(struct decoder_state *state, int64_t first, int64_t 
     rows_linear_floats(decoder_rows(state, first, count), state->logits,
                        state->buffers.normed + first * model->config.decoder.hidden, &model->decoder.head);
     return state->logits;
+}
+
+const float *decoder_hidden(struct decoder_state *state, int64_t row) {
+    const struct norm *norm = &state->model->decoder.norm;
+    rows_norm(decoder_rows(state, row, 1), state->hidden, state->buffers.stream + row * norm->width, norm,
+              false);
+    return state->hidden;
 }
 
 double decoder_cost(const struct decoder_config *config, int64_t rows) {

@@ -39,9 +39,11 @@ void decoder_state_destroy(struct decoder_state *state);
 
 // Writes the rows' keys and values to the cache, and keeps the output rows' hidden states, in order.
 void decoder_forward(struct decoder_state *state, struct batch *batch);
-// Returns [count][vocab_size] logits on the device, from output row `first` on. They last until the next
-// call.
+// Returns `count` rows of logits on the device, from output row `first` on: one for each token, or for each
+// label. They last until the next call.
 const float *decoder_logits(struct decoder_state *state, int64_t first, int64_t count);
+// Likewise an output row's last hidden state, in float32.
+const float *decoder_hidden(struct decoder_state *state, int64_t row);
 
 static inline struct head_shape decoder_head_shape(const struct decoder_config *config) {
     return (struct head_shape){config->heads, config->kv_heads, config->head_dim};

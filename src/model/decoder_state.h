@@ -11,6 +11,7 @@ struct decoder_state {
     void *memory;
     struct layer_buffers buffers;
     float *logits; // [decoder_logit_rows][vocab_size]
+    float *hidden; // one row, for decoder_hidden
     struct experts_state experts;
     struct lora_buffers lora;
 

@@ -147,7 +147,13 @@ static void add_decoder(struct builder *builder) {
         (struct weight){
             WEIGHT_EMBEDDING, {"embed_tokens.weight"}, .rows = config->vocab_size, .width = config->hidden});
     add_norm(builder, &decoder->norm, "norm", config->hidden, config->norm_eps, false);
-    add_linear(builder, &decoder->head, "lm_head", config->vocab_size, config->hidden, false);
+    const struct head_config *head = &builder->model->config.head;
+    if (head->kind == HEAD_TOKENS)
+        add_linear(builder, &decoder->head, "lm_head", config->vocab_size, config->hidden, false);
+    if (head->kind == HEAD_LABELS) {
+        add_linear(builder, &decoder->head, "score", head->labels, config->hidden, false);
+        decoder->head.shape.is_whole = true;
+    }
 }
 
 static void add_tower_layer(struct builder *builder, struct layer *layer, int index) {

@@ -83,8 +83,10 @@ static const struct tensor *find(const struct matcher *matcher, const char *name
     return tensor;
 }
 
-bool sources_is_ignorable(const struct tensor *tensor) {
-    return strstr(tensor->name, ".inv_freq") != NULL; // old saves hold RoPE's table, which the config defines
+// Old saves hold RoPE's table, which the config defines. Some that pool keep the head that they came from.
+bool sources_is_ignorable(const struct model *model, const struct tensor *tensor) {
+    return strstr(tensor->name, ".inv_freq") ||
+           (model->config.head.kind != HEAD_TOKENS && strcmp(tensor->name, "lm_head.weight") == 0);
 }
 
 // An absent replacement leaves `source` and `*holder` as they are.
@@ -175,7 +177,7 @@ bool sources_match(struct model *model, const char *folder, struct error *err) {
         ok = match_weight(&matcher, &model->sources[i], manifest_weight(manifest, i));
     for (int64_t i = 0; ok && i < count; i++) {
         const struct tensor *tensor = &tensor_set_list(model->tensors)[i];
-        if (!claims.is_taken[i] && !sources_is_ignorable(tensor))
+        if (!claims.is_taken[i] && !sources_is_ignorable(model, tensor))
             ok = fail(err, ERROR_INVALID,
                       "%s: the tensor %s has no place in the %s model that config.json describes",
                       tensor->path, tensor->stored_name, model->config.family);

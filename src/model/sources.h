@@ -24,7 +24,7 @@ bool sources_has_shape(const struct tensor *tensor, struct shape shape);
 bool sources_check_tensor(const struct tensor *tensor, struct shape shape, const char *authority,
                           struct error *err);
 // Whether it may be stored beside the weights, although it is none.
-bool sources_is_ignorable(const struct tensor *tensor);
+bool sources_is_ignorable(const struct model *model, const struct tensor *tensor);
 
 const struct tensor *claims_find(const struct tensor_claims *claims, const char *name, const char *suffix);
 // Checks the type and shape. The source's rows are the first dimension.

@@ -151,7 +151,7 @@ void tower_locate_block(struct tower_job *job) {
 
     patch_locate(job->places, &job->order, config, first_token(job), rows / tower_token_rows(config));
     backend->ops->rotations(backend, tower_block_buffers(job).rotation, (const int32_t *)job->places, rows,
-                            &(struct rope){2 * half, frequency, axis});
+                            &(struct rope){2 * half, frequency, axis, 1});
 }
 
 void tower_load_patches(struct tower_job *job, const struct pixels *pixels) {

@@ -36,7 +36,7 @@ bool arrival_locate(const struct update *update, struct arrival *arrival, struct
     const struct tensor *tensor = &arrival->tensor;
     arrival->place = places_find(&update->live->places, tensor->stored_name);
     if (!arrival->place)
-        return sources_is_ignorable(tensor) ||
+        return sources_is_ignorable(model, tensor) ||
                fail(err, ERROR_INVALID, "%s: the tensor %.400s has no place in this %s model%s", tensor->path,
                     tensor->stored_name, model->config.family,
                     strstr(tensor->stored_name, ".lora_")

@@ -148,6 +148,7 @@ struct rope {
     int pairs;
     const float *frequency; // host
     const uint8_t *axis;    // host
+    float gain;             // of cosines and sines
 };
 
 // Cuts squares out of RGB pictures. A value is byte * scale[channel] - offset[channel].

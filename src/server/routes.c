@@ -66,6 +66,11 @@ static char *detokenize(const struct route_input *input, qvl_error *err) {
 static const struct route ROUTES[] = {
     {"POST", "/v1/chat/completions", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit},
     {"POST", "/v1/completions", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit_completion},
+    {"POST", "/v1/embeddings", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit_embedding},
+    {"POST", "/v1/rerank", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit_rerank},
+    {"POST", "/v2/rerank", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit_rerank},
+    {"POST", "/rerank", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit_rerank},
+    {"POST", "/classify", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .submit = qvl_submit_classify},
     {"GET", "/v1/models", ACCESS_KEY, ROUTE_JSON, .call = read_models},
     {"GET", "/v1/models/", ACCESS_KEY, ROUTE_JSON, .call = read_model},
     {"POST", "/tokenize", ACCESS_KEY, ROUTE_JSON, BODY_JSON, .call = tokenize},

@@ -132,3 +132,8 @@ bool tokenizer_encode_framed(const struct tokenizer *tokenizer, const char *text
     buffer_append(ids, suffix->ids, (size_t)suffix->count * sizeof *suffix->ids);
     return !ids->failed || fail_memory(err);
 }
+
+const int32_t *tokenizer_suffix(const struct tokenizer *tokenizer, int *count) {
+    *count = tokenizer->pipeline.suffix.count;
+    return tokenizer->pipeline.suffix.ids;
+}

@@ -45,6 +45,9 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, const
 bool tokenizer_encode_framed(const struct tokenizer *tokenizer, const char *text, size_t size,
                              struct buffer *ids, struct error *err);
 
+// The ids that it puts after the text.
+const int32_t *tokenizer_suffix(const struct tokenizer *tokenizer, int *count);
+
 // Turns a stream of ids into text. What it appends is always whole, valid UTF-8, and adds up to what
 // `tokenizers` decodes: bytes that can be no character become U+FFFD.
 // Start with `struct detokenizer stream = {.tokenizer = ..., .skip_special = ...}`. It owns nothing.

@@ -33,6 +33,7 @@ static json_t *describe_decoder(const struct decoder_config *decoder) {
     PUT(out, decoder, experts, json_integer);
     PUT(out, decoder, experts_per_token, json_integer);
     PUT(out, decoder, expert_hidden, json_integer);
+    PUT(out, decoder, rope_gain, json_real);
     PUT_LIST(out, decoder, rope_axis, decoder->head_dim / 2, json_integer);
     PUT(out, decoder, norm_eps, json_real);
     PUT_LIST(out, decoder, rope_frequency, decoder->head_dim / 2, json_real);

@@ -194,6 +194,47 @@ def test_rope_frequencies_have_the_references_bits(load, scaling, expected):
     assert np.array(decoder["rope_frequency"], ">f4").tobytes().hex(" ", 4) == expected
 
 
+# Likewise, with transformers' attention factor.
+@pytest.mark.parametrize(
+    ("settings", "expected", "gain"),
+    [
+        (
+            {"factor": 4, "original_max_position_embeddings": 4096},
+            "3f800000 3e4693b0 3ce70d2c 3b6ef74e 39b95d21 388fc8f8 375f10c4 362d07a7",
+            1.138629436,
+        ),
+        (
+            {
+                "factor": 2.5,
+                "original_max_position_embeddings": 1000,
+                "beta_fast": 16,
+                "beta_slow": 2,
+                "truncate": False,
+                "mscale": 1,
+                "mscale_all_dim": 0.5,
+            },
+            "3f800000 3e4693b0 3cdca9c3 3b3f2c3f 3a144a81 38e60e59 37b273d0 368a6c85",
+            1.043807516,
+        ),
+        (
+            {"factor": None, "original_max_position_embeddings": 4096, "attention_factor": 1.5},
+            "3f800000 3e4693b0 3cda371b 3b47236c 39395d21 380fc8f8 36df10c4 35ad07a7",
+            1.5,
+        ),
+    ],
+)
+def test_yarn_has_the_references_bits(load, settings, expected, gain):
+    scaling = {"rope_type": "yarn", **settings}
+    decoder = load("llama", {"config.head_dim": 16, "config.rope_scaling": scaling}).value["decoder"]
+    assert np.array(decoder["rope_frequency"], ">f4").tobytes().hex(" ", 4) == expected
+    assert decoder["rope_gain"] == pytest.approx(gain)
+
+
+def test_yarn_as_qwens_cards_add_it_lengthens_the_context(load):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert load("qwen2", {"config.rope_scaling": scaling}).value["decoder"]["max_positions"] == 131072
+
+
 @pytest.mark.parametrize(
     ("limits", "expected"),
     [
@@ -257,7 +298,7 @@ UNSUPPORTED = [
     ("qwen3_vl", "config.model_type", "qwen3_5"),
     ("qwen3_vl", "config.quantization_config", {"quant_method": "fp8"}),
     ("qwen3_vl", "config.text_config.quantization_config", {"quant_method": "awq"}),
-    ("qwen3_vl", "config.text_config.rope_scaling.rope_type", "yarn"),
+    ("qwen3_vl", "config.text_config.rope_scaling.rope_type", "longrope"),
     ("qwen3_vl", "config.text_config.rope_scaling.partial_rotary_factor", 0.25),
     ("qwen3_vl", "config.text_config.rope_scaling.mrope_interleaved", False),
     ("qwen3_vl", "config.text_config.layer_types", ["full_attention", "linear_attention", "full_attention"]),

@@ -46,7 +46,7 @@ static struct decoder make_decoder(const struct subject *subject) {
         (struct norm){floats_to_device(subject, random_floats(HIDDEN, 1), HIDDEN), NULL, HIDDEN, 1e-6f};
     decoder.table = (struct view){
         floats_to_device(subject, random_floats(TOKENS * HIDDEN, 1), TOKENS * HIDDEN), DTYPE_F32, HIDDEN, 1};
-    decoder.rope = (struct rope){HEAD_DIM / 2, random_floats(HEAD_DIM / 2, 1), axes};
+    decoder.rope = (struct rope){HEAD_DIM / 2, random_floats(HEAD_DIM / 2, 1), axes, 1};
     decoder.cache = device_bytes(subject, decoder.layer_bytes * LAYERS * PAGES);
     float **buffers[] = {&decoder.stream,  &decoder.normed,   &decoder.projected, &decoder.rotation,
                          &decoder.queries, &decoder.attended, &decoder.logits};

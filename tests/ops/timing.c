@@ -140,7 +140,7 @@ static void time_inputs(const struct subject *subject) {
         corners[i] = (const uint8_t *)host + i / 2 * 3 * SIDE;
     struct embed_args embed = {out, table, numbers, NULL, ROWS, WIDTH};
     struct patch_args patches = {out, corners, ROWS, LINE_BYTES, 2, SIDE, {1, 1, 1}, {0}};
-    struct rope rope = {PAIRS, random_floats(PAIRS, 1), (const uint8_t[PAIRS]){0}};
+    struct rope rope = {PAIRS, random_floats(PAIRS, 1), (const uint8_t[PAIRS]){0}, 1};
     PRINT_TIME("embed 256 x 2048", ops->embed(backend, &embed));
     PRINT_TIME("load_patches 256 x 1536", ops->load_patches(backend, &patches));
     PRINT_TIME("rotations 256 x 128", ops->rotations(backend, out, numbers, ROWS, &rope));

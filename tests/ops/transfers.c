@@ -162,12 +162,12 @@ static void check_rotations(const struct subject *subject, int64_t rows, int pai
     for (int64_t row = 0; row < rows; row++) {
         for (int j = 0; j < pairs; j++) {
             double angle = (float)positions[3 * row + axis[j]] * frequency[j];
-            exact[row * 2 * pairs + j] = cos(angle);
-            exact[row * 2 * pairs + pairs + j] = sin(angle);
+            exact[row * 2 * pairs + j] = 1.25 * cos(angle);
+            exact[row * 2 * pairs + pairs + j] = 1.25 * sin(angle);
         }
     }
     subject->backend->ops->rotations(subject->backend, out, positions, rows,
-                                     &(struct rope){pairs, frequency, axis});
+                                     &(struct rope){pairs, frequency, axis, 1.25f});
     expect_close(subject, "the table", rows_to_host(subject, out, rows, 2 * (int64_t)pairs, false), exact,
                  (struct comparison){rows, 2 * (int64_t)pairs, 2e-7, false});
     release_all(subject);

@@ -14,7 +14,12 @@ NARROW: dict[str, Json] = {
     "text": {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1},
 }
 LARGE_PICTURE = "qwen3_vl_large_picture"
-NAMES = [*FAMILIES, LARGE_PICTURE]
+# Its prompt is longer than the original context.
+YARN, YARN_ROPE = (
+    "qwen3_vl_yarn",
+    {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+)
+NAMES = [*FAMILIES, LARGE_PICTURE, YARN]
 TOP = 6
 
 
@@ -35,6 +40,10 @@ def write_inputs(name: str, folder: Path, outliers: bool = False) -> tuple[Path,
             folder / "model", "qwen3_vl", outliers=outliers, text=NARROW["text"], vision=NARROW["vision"]
         )
         return checkpoint, picture_case(folder, 1792, 2560)
+    if name == YARN:
+        rope = FAMILIES["qwen3_vl"].text["rope_scaling"] | YARN_ROPE
+        checkpoint = write_checkpoint(folder / "model", "qwen3_vl", text={"rope_scaling": rope})
+        return checkpoint, picture_case(folder, 300, 200)
     checkpoint = write_checkpoint(folder / "model", name, outliers=outliers)
     requests = cases.standard_cases(checkpoint, cases.drawn_pictures(folder), media.LOSSLESS, folder)
     if name in VISION_FAMILIES:

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from parity import adapter_set, golden_set, peft_reference
+from parity import adapter_set, golden_set, peft_reference, pooling_reference, pooling_set
 from parity.reference import write_references
 
 
@@ -15,6 +15,8 @@ def main() -> None:
         print(golden_set.golden_path(name))
     peft_reference.write_goldens()
     print(adapter_set.GOLDEN)
+    pooling_reference.write_goldens()
+    print(pooling_set.GOLDEN)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from support.adapters import EVERYTHING, write_adapter
 from support.checkpoints import write_checkpoint
 from support.families import sectioned
 from support.media import draw_frames, write_frames, write_picture
+from support.poolers import envelope, write_pooler
 from support.serving import serving
 
 UNEVEN_HEADS = {
@@ -62,6 +63,14 @@ def test_28_query_and_4_key_heads_on_3_4_and_8_ranks(qvl, checkpoint, requests, 
 @pytest.mark.usefixtures("plain_build")
 def test_quantised_weights(qvl, checkpoint, requests, tmp_path):
     check_splits(qvl, checkpoint("qwen3_vl_moe"), requests, tmp_path, [(3, 1)], "--quant", "q4")
+
+
+@pytest.mark.usefixtures("plain_build")
+def test_embeddings_and_relevance_scores(qvl, tmp_path):
+    model, texts = write_pooler(tmp_path, "vl_reranker"), ["A red cat.", "the light " * 20]
+    asked = [envelope("/v1/embeddings", input=texts), envelope("/v1/rerank", query="red", documents=texts)]
+    alone, split = qvl.batch(model, asked), qvl.batch(model, asked, "-tp", 3)
+    assert (split[0]["data"], split[1]["results"]) == (alone[0]["data"], alone[1]["results"])
 
 
 @pytest.mark.usefixtures("plain_build")

@@ -129,5 +129,6 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     write_weights(folder, draft.tensors, dtype, shards)
     for name, content in draft.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
     return folder

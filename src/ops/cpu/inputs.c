@@ -40,8 +40,8 @@ static void write_rotation(const void *context, int64_t row) {
     float *out = args->out + row * 2 * rope->pairs;
     for (int j = 0; j < rope->pairs; j++) {
         float angle = (float)args->positions[3 * row + rope->axis[j]] * rope->frequency[j];
-        out[j] = cosf(angle);
-        out[rope->pairs + j] = sinf(angle);
+        out[j] = rope->gain * cosf(angle);
+        out[rope->pairs + j] = rope->gain * sinf(angle);
     }
 }
 

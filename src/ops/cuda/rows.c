@@ -129,6 +129,7 @@ void cuda_rotations(struct backend *backend, float *out, const int32_t *position
         .axis = queue_stage_copy(queue, rope->axis, rope->pairs),
         .rows = rows,
         .pairs = rope->pairs,
+        .gain = rope->gain,
     };
     queue_launch(queue, &rotation_kernel,
                  (struct grid){.x = ceil_div(rows * rope->pairs, rotation_kernel.threads)}, &params);

@@ -140,8 +140,8 @@ static __global__ void __launch_bounds__(ROTATION_THREADS) make_rotations(PARAMS
         sincosf((float)p.positions[3 * row + p.axis[pair]] * p.frequency[pair], &sine, &cosine);
     grid_wait();
     if (row < p.rows) {
-        p.out[2 * row * p.pairs + pair] = cosine;
-        p.out[(2 * row + 1) * p.pairs + pair] = sine;
+        p.out[2 * row * p.pairs + pair] = p.gain * cosine;
+        p.out[(2 * row + 1) * p.pairs + pair] = p.gain * sine;
     }
 }
 

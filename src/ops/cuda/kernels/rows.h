@@ -47,7 +47,9 @@ struct rotation_params {
     const int32_t *positions;
     const float *frequency;
     const uint8_t *axis;
-    int64_t rows, pairs;
+    int64_t rows;
+    int32_t pairs;
+    float gain;
 };
 
 KERNEL_EXTERN const struct kernel rotation_kernel;
