@@ -351,3 +351,15 @@ def test_offloading_the_actor_and_the_reference_changes_no_bit(standin, checkpoi
     assert offloaded.bits() == resident.bits()
     hosts = [float(re.search(r"on the host +([\d.]+) MB", one.stderr)[1]) for one in (resident, offloaded)]
     assert hosts[0] < 1 < hosts[1]
+
+
+def test_an_adapter_trains_on_a_gpus_quantised_weights(standin, checkpoint, rows, tmp_path):
+    model, targets = checkpoint("qwen3_vl_moe", **SHALLOW), ("--lora-target", "qkv", "q_proj")
+
+    def norm(name, *flags):
+        run = Run(standin, "sft", model, rows[:1], tmp_path / name, *SMALL, *targets, *flags)
+        return run("--steps", 1, "--batch-size", 1).column("grad_norm")[0]
+
+    assert norm("q8", "--quant", "q8") == pytest.approx(norm("plain"), rel=0.05)
+    run = Run(standin, "grpo", model, rows[:1], tmp_path / "q4", *GRPO, *targets, "--quant", "q4")
+    assert_on_policy(run("--steps", 2, "--group-size", 2, "--max-tokens", 3))
