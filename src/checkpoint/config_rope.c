@@ -23,7 +23,8 @@ static int original_context(const struct settings *text, const struct settings *
 
 // What pair j divides a position by.
 static float period_of(float base, int j, const struct decoder_config *decoder) {
-    return (float)pow(base, (float)(2 * j) / (float)decoder->head_dim);
+    double exponent = (float)(2 * j) / (float)decoder->head_dim;
+    return (float)pow(base, exponent);
 }
 
 static void scale_linearly(const struct settings *rope, struct decoder_config *decoder) {
@@ -61,7 +62,7 @@ static double yarn_gain(const struct settings *rope, double factor) {
 }
 
 // The pair, in fractions, that turns as often within the context as `key` says.
-static double yarn_pair(const struct settings *rope, const char *key, double usual, int context, float base,
+static double yarn_pair(const struct settings *rope, const char *key, double usual, int context, double base,
                         int head_dim) {
     double turns = settings_number(rope, key, 0, 0, MAX_FACTOR);
     return head_dim * log(context / ((turns > 0 ? turns : usual) * 2 * M_PI)) / (2 * log(base));
