@@ -25,7 +25,7 @@ static double usual_error(const float *line, int64_t count, enum quant quant) {
         int64_t end = MIN(first + 32, count);
         double largest = 0;
         for (int64_t i = first; i < end; i++)
-            largest = fabs(line[i]) > fabs(largest) ? line[i] : largest;
+            largest = fabsf(line[i]) > fabs(largest) ? line[i] : largest;
         double step = largest / (quant == QUANT_Q4 ? -8 : 127);
         for (int64_t i = first; i < end; i++)
             error += pow(fmin(round(line[i] / step), quant == QUANT_Q4 ? 7 : 127) * step - line[i], 2);
