@@ -117,12 +117,12 @@ def _message_with_references(message: Any, refer: Refer) -> Any:
 
 
 def _items_with_references(items: Any, refer: Refer) -> Any:
-    """Of a pooling request. A picture in memory is an item by itself."""
+    """Of a pooling request. A picture in memory, or its path, is an item by itself."""
     if _is_list(items):
         return [_items_with_references(item, refer) for item in items]
     if isinstance(items, Mapping):
         return _message_with_references(_with_references(items, refer), refer)
-    is_picture = is_in_memory(items) and not (is_array(items) and items.ndim < 3)
+    is_picture = items.ndim >= 3 if is_array(items) else is_in_memory(items) or isinstance(items, os.PathLike)
     return {"image": refer(items)} if is_picture else items
 
 

@@ -41,8 +41,8 @@ class Reply(dict[str, Any]):
         return self._require(given.get("token_logprobs"), "logprobs")
 
     @property
-    def embeddings(self) -> list[list[float]]:
-        """One for each item, in their order."""
+    def embeddings(self) -> list[Any]:
+        """A list of floats for each item, or its base64 if that was asked for."""
         return [entry["embedding"] for entry in self["data"]]
 
     def _require(self, values: list[Any] | None, field: str) -> list[Any]:

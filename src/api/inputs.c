@@ -7,7 +7,7 @@
 
 static const char *const MEDIA_FIELDS[] = {"images", "image", "videos", "video"};
 
-static bool allocate(struct inputs *inputs, size_t count, struct error *err) {
+bool inputs_allocate(struct inputs *inputs, size_t count, struct error *err) {
     inputs->items = calloc(count, sizeof *inputs->items);
     inputs->count = inputs->items ? (int)count : 0;
     inputs->media = json_array();
@@ -42,7 +42,7 @@ static bool build(struct inputs *inputs, int index, const struct prompt_context 
 
 bool inputs_of_chat(struct inputs *inputs, const struct prompt_context *context, const json_t *body,
                     struct error *err) {
-    return allocate(inputs, 1, err) && build(inputs, 0, context, body, err);
+    return inputs_allocate(inputs, 1, err) && build(inputs, 0, context, body, err);
 }
 
 json_t *input_ids(const struct input *input) {
@@ -127,7 +127,7 @@ bool inputs_of_completion(struct inputs *inputs, const struct prompt_context *co
     struct prompt_context shared = *context;
     shared.tally = &tally;
     json_t *request = json_copy((json_t *)body);
-    bool ok = request ? allocate(inputs, count, err) : fail_memory(err);
+    bool ok = request ? inputs_allocate(inputs, count, err) : fail_memory(err);
     if (ok && !is_batch)
         ok = build_completion(inputs, 0, &shared, request, prompt, err);
     for (size_t i = 0; ok && is_batch && i < count; i++)
@@ -138,17 +138,9 @@ bool inputs_of_completion(struct inputs *inputs, const struct prompt_context *co
     return ok;
 }
 
-bool inputs_of_list(struct inputs *inputs, const struct prompt_context *context, const json_t *requests,
-                    const char *field, struct error *err) {
-    struct media_tally tally = {};
-    struct prompt_context shared = *context;
-    shared.tally = &tally;
-    bool ok = allocate(inputs, json_array_size(requests), err);
-    for (int i = 0; ok && i < inputs->count; i++) {
-        json_t *request = json_array_get(requests, i), *prompt = json_member(request, "prompt");
-        ok = (prompt ? build_completion(inputs, i, &shared, request, prompt, err)
-                     : build(inputs, i, &shared, request, err)) ||
-             fail_within(err, "%s[%d]", field, i);
-    }
-    return ok;
+bool inputs_build(struct inputs *inputs, int index, const struct prompt_context *context, json_t *request,
+                  struct error *err) {
+    json_t *prompt = json_member(request, "prompt");
+    return prompt ? build_completion(inputs, index, context, request, prompt, err)
+                  : build(inputs, index, context, request, err);
 }

@@ -27,9 +27,10 @@ bool inputs_of_chat(struct inputs *inputs, const struct prompt_context *context,
                     struct error *err);
 bool inputs_of_completion(struct inputs *inputs, const struct prompt_context *context, const json_t *body,
                           struct error *err);
-// `requests` holds chat requests, and completions requests of one prompt. Errors call them `field`.
-bool inputs_of_list(struct inputs *inputs, const struct prompt_context *context, const json_t *requests,
-                    const char *field, struct error *err);
+// In their place: make room, and then build each from a chat request, or a completions request of one prompt.
+bool inputs_allocate(struct inputs *inputs, size_t count, struct error *err);
+bool inputs_build(struct inputs *inputs, int index, const struct prompt_context *context, json_t *request,
+                  struct error *err);
 void inputs_free(struct inputs *inputs);
 
 // These return a new reference, or NULL.

@@ -31,9 +31,12 @@ static json_t *describe_plan(const struct engine_plan *plan) {
 }
 
 static json_t *describe(const qvl_engine *instance) {
-    return json_pack("{ss so ss sI sb ss ss ss? so}", "model", instance->name, "folder",
-                     export_string(instance->folder), "family", instance->config.family, "parameters",
-                     (json_int_t)instance->plan.parameters, "vision", instance->config.has_tower, "device",
+    static const char *const kinds[] = {
+        [HEAD_TOKENS] = "language model", [HEAD_LABELS] = "classifier", [HEAD_NONE] = "embedder"};
+    return json_pack("{ss so ss ss sI sb ss ss ss? so}", "model", instance->name, "folder",
+                     export_string(instance->folder), "family", instance->config.family, "kind",
+                     kinds[instance->config.head.kind], "parameters", (json_int_t)instance->plan.parameters,
+                     "vision", instance->config.has_tower, "device",
                      engine_device_name(instance->engine_options.device), "dtype",
                      instance->engine_options.float32 ? "float32" : "auto", "quant",
                      quant_name(instance->engine_options.quant), "plan", describe_plan(&instance->plan));

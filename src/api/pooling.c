@@ -63,11 +63,7 @@ bool pooling_prepare(struct pooling *pooling, struct inputs *inputs, const qvl_e
           : kind == REQUEST_RERANK  ? plan_reranking(pooling, instance, body, err)
                                     : plan_classification(pooling, config, err)))
         return false;
-    json_t *prompts = pooling_list_prompts(context, kind, body, err);
-    bool ok = prompts &&
-              inputs_of_list(inputs, context, prompts, kind == REQUEST_RERANK ? "documents" : "input", err);
-    json_decref(prompts);
-    if (!ok)
+    if (!pooling_build_prompts(inputs, context, kind, body, err))
         return false;
     if (kind != REQUEST_EMBEDDING && config->head.kind == HEAD_LABELS)
         drop_padding(inputs, config->head.pad_token);

@@ -25,9 +25,9 @@ bool pooling_prepare(struct pooling *pooling, struct inputs *inputs, const qvl_e
                      struct error *err);
 void pooling_free(struct pooling *pooling);
 
-// pooling_prompts.c. The request's inputs, as an array of chat and completions requests. The caller owns it.
-json_t *pooling_list_prompts(const struct prompt_context *context, enum request_kind kind, const json_t *body,
-                             struct error *err);
+// pooling_prompts.c
+bool pooling_build_prompts(struct inputs *inputs, const struct prompt_context *context,
+                           enum request_kind kind, const json_t *body, struct error *err);
 
 // pooling_results.c. The reply's `data` or `results`: a new reference, or NULL when out of memory.
 json_t *pooling_results(const struct pooling *pooling, const qvl_engine *instance, enum request_kind kind,

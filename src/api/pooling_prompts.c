@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include "api/pooling.h"
+#include "prompt/repeats.h"
 #include "text/template.h"
 #include "text/tokenizer.h"
 
@@ -19,6 +20,7 @@ struct lister {
     const struct prompt_context *context;
     enum request_kind kind;
     const json_t *body;
+    json_t *query_parts;
     struct error *err;
 };
 
@@ -35,6 +37,14 @@ static json_t *text_of(json_t *item) {
     return json_is_string(text) && !has_more ? text : NULL;
 }
 
+static bool check_instruction(const json_t *holder, struct error *err) {
+    const json_t *instruction = json_member(holder, "instruction");
+    return !instruction ||
+           (json_is_string(instruction) &&
+            strlen(json_string_value(instruction)) == json_string_length(instruction)) ||
+           fail(err, ERROR_INVALID, "instruction must be a string with no \\u0000");
+}
+
 static bool check_item(const struct lister *lister, json_t *item) {
     struct error *err = lister->err;
     bool may_instruct = lister->kind == REQUEST_EMBEDDING;
@@ -46,10 +56,13 @@ static bool check_item(const struct lister *lister, json_t *item) {
         if (strcmp(key, "content") == 0 && !json_is_array(value))
             return fail(err, ERROR_INVALID, "content must be a list of parts");
         is_content |= strcmp(key, "content") == 0;
-        if (!is_content && !(may_instruct && strcmp(key, "instruction") == 0 && json_is_string(value)))
+        if (!is_content && !(may_instruct && strcmp(key, "instruction") == 0))
             return fail(err, ERROR_INVALID, "\"%s\" has no place in an item", key);
-        has_content |= is_content && !json_is_null(value);
+        has_content |=
+            is_content && (json_is_array(value) ? json_array_size(value) > 0 : !json_is_null(value));
     }
+    if (!check_instruction(item, err))
+        return false;
     if (!lister->context->config->has_tower && !text_of(item))
         return fail(err, ERROR_INVALID, "expected a text, since this model has no vision tower");
     return has_content ||
@@ -124,10 +137,14 @@ static bool takes_system_instruction(const struct lister *lister) {
     return lister->kind == REQUEST_EMBEDDING && lister->context->config->has_tower;
 }
 
-static json_t *conversation_prompt(const struct lister *lister, const json_t *given) {
+static bool needs_system_turn(const struct lister *lister, const json_t *messages) {
+    return takes_system_instruction(lister) &&
+           !json_string_is(json_member(json_array_get(messages, 0), "role"), "system");
+}
+
+static json_t *conversation_prompt(const struct lister *lister, json_t *given) {
     json_t *messages = json_array();
-    if (takes_system_instruction(lister) &&
-        !json_string_is(json_member(json_array_get(given, 0), "role"), "system"))
+    if (needs_system_turn(lister, given))
         messages =
             with_item(messages, message("system", sentence_of(json_member(lister->body, "instruction"))));
     for (size_t i = 0; i < json_array_size(given); i++)
@@ -160,8 +177,9 @@ static const char *search_instruction(const struct lister *lister, const char *u
 
 static json_t *pair_prompt(const struct lister *lister, json_t *document) {
     json_t *opening = json_pack("s++", "<Instruct>: ", search_instruction(lister, VL_SEARCH), "<Query>:");
-    json_t *parts =
-        with_item_parts(with_part(json_array(), "text", opening), json_member(lister->body, "query"));
+    json_t *parts = with_part(json_array(), "text", opening);
+    for (size_t i = 0; i < json_array_size(lister->query_parts); i++)
+        parts = with_item(parts, json_incref(json_array_get(lister->query_parts, i)));
     parts = with_item_parts(with_part(parts, "text", json_string("\n<Document>:")), document);
     return chat(lister, json_pack("[oo]", message("system", json_string(JUDGE)), message("user", parts)));
 }
@@ -203,51 +221,83 @@ static json_t *text_pair_prompt(const struct lister *lister, json_t *document) {
     return request;
 }
 
-// ---- Lists
+// ---- Prompts
 
-static json_t *list_each(const struct lister *lister, const char *field, json_t *given) {
-    bool is_list =
-        json_is_array(given) && (lister->kind == REQUEST_RERANK || !json_is_number(json_array_get(given, 0)));
-    size_t count = is_list ? json_array_size(given) : given != NULL;
-    if (count == 0 || count > POOLING_MAX_INPUTS) {
-        error_set(lister->err, ERROR_INVALID, "%s must hold from 1 to %d items", field, POOLING_MAX_INPUTS);
-        return NULL;
+// A conversation may have the fields that shape a chat's prompt, and items have only their media's sizes.
+static bool check_fields(const struct lister *lister, const json_t *messages) {
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)lister->body, key, value) {
+        bool is_allowed = strcmp(key, "input") == 0 ? !messages
+                          : strcmp(key, "instruction") == 0
+                              ? !messages || needs_system_turn(lister, messages)
+                              : !prompt_reads_field(key) || strcmp(key, "mm_processor_kwargs") == 0 ||
+                                    (messages && !strstr(key, "_token_ids"));
+        if (!is_allowed && !json_is_null(value))
+            return fail(lister->err, ERROR_INVALID, "%s has no place beside %s", key,
+                        messages ? "these messages" : "input");
     }
-    auto prompt_of = lister->kind != REQUEST_RERANK       ? input_prompt
-                     : lister->context->config->has_tower ? pair_prompt
-                                                          : text_pair_prompt;
-    json_t *prompts = json_array();
-    (void)fail_memory(lister->err); // unless a step gives another cause
-    for (size_t i = 0; prompts && i < count; i++) {
-        json_t *item = is_list ? json_array_get(given, i) : given;
-        bool is_ids = json_is_array(item) && lister->kind != REQUEST_RERANK;
-        if (!is_ids && !check_item(lister, item)) {
-            (void)fail_within(lister->err, "%s[%zu]", field, i);
-            json_decref(prompts);
-            return NULL;
-        }
-        prompts = with_item(prompts, prompt_of(lister, item));
-    }
-
-    return prompts;
+    return check_instruction(lister->body, lister->err);
 }
 
-json_t *pooling_list_prompts(const struct prompt_context *context, enum request_kind kind, const json_t *body,
-                             struct error *err) {
-    const struct lister lister = {context, kind, body, err};
-    if (kind == REQUEST_RERANK)
-        return check_item(&lister, json_member(body, "query")) || fail_within(err, "query")
-                   ? list_each(&lister, "documents", json_member(body, "documents"))
-                   : NULL;
-    const json_t *messages = json_member(body, "messages");
-    if (!messages)
-        return list_each(&lister, "input", json_member(body, "input"));
-    if (json_member(body, "input") || json_array_size(messages) == 0) {
-        error_set(err, ERROR_INVALID, "give either input, or a list of messages");
-        return NULL;
+// One at a time, since each may hold a long query.
+static bool build(struct inputs *inputs, int index, const struct lister *lister,
+                  typeof(input_prompt) *request_of, json_t *given) {
+    (void)fail_memory(lister->err); // unless a step gives another cause
+    json_t *request = request_of(lister, given);
+    bool ok = request && inputs_build(inputs, index, lister->context, request, lister->err);
+    json_decref(request);
+    return ok;
+}
+
+static bool build_each(struct inputs *inputs, const struct lister *lister, const char *field,
+                       typeof(input_prompt) *request_of) {
+    json_t *given = json_member(lister->body, field);
+    bool takes_ids = lister->kind != REQUEST_RERANK;
+    bool is_list = json_is_array(given) && !(takes_ids && json_is_number(json_array_get(given, 0)));
+    size_t count = is_list ? json_array_size(given) : given != NULL;
+    if (count == 0 || count > POOLING_MAX_INPUTS)
+        return fail(lister->err, ERROR_INVALID, "%s must hold from 1 to %d items", field, POOLING_MAX_INPUTS);
+    bool ok = inputs_allocate(inputs, count, lister->err);
+    for (int i = 0; ok && i < inputs->count; i++) {
+        json_t *item = is_list ? json_array_get(given, i) : given;
+        ok = (((takes_ids && json_is_array(item)) || check_item(lister, item)) &&
+              build(inputs, i, lister, request_of, item)) ||
+             fail_within(lister->err, "%s[%d]", field, i);
     }
-    json_t *prompts = with_item(json_array(), conversation_prompt(&lister, messages));
-    if (!prompts)
-        (void)fail_memory(err);
-    return prompts;
+    return ok;
+}
+
+static bool build_pairs(struct inputs *inputs, struct lister lister) {
+    json_t *query = json_member(lister.body, "query");
+    if (!check_item(&lister, query))
+        return fail_within(lister.err, "query");
+    lister.query_parts = with_item_parts(json_array(), query);
+    struct repeats repeats = {lister.query_parts, .field = "query"};
+    struct prompt_context context = *lister.context;
+    context.repeats = &repeats;
+    lister.context = &context;
+    bool ok =
+        (lister.query_parts || fail_memory(lister.err)) &&
+        build_each(inputs, &lister, "documents", context.config->has_tower ? pair_prompt : text_pair_prompt);
+    repeats_free(&repeats);
+    json_decref(lister.query_parts);
+    return ok;
+}
+
+bool pooling_build_prompts(struct inputs *inputs, const struct prompt_context *context,
+                           enum request_kind kind, const json_t *body, struct error *err) {
+    struct prompt_context shared = *context;
+    shared.tally = &(struct media_tally){};
+    const struct lister lister = {&shared, kind, body, .err = err};
+    json_t *messages = json_member(body, "messages");
+    if (!check_fields(&lister, messages))
+        return false;
+    if (kind == REQUEST_RERANK)
+        return build_pairs(inputs, lister);
+    if (!messages)
+        return build_each(inputs, &lister, "input", input_prompt);
+    if (json_array_size(messages) == 0)
+        return fail(err, ERROR_INVALID, "messages: expected an array of at least one message");
+    return inputs_allocate(inputs, 1, err) && build(inputs, 0, &lister, conversation_prompt, messages);
 }

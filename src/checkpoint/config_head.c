@@ -54,6 +54,9 @@ static bool read_modules(const struct config_sources *sources) {
 }
 
 static void require_last_token(const struct settings *pooling) {
+    if (!settings_has(pooling, "pooling_mode") && !settings_flag(pooling, "pooling_mode_lasttoken", false))
+        settings_reject(pooling, ERROR_UNSUPPORTED, "pooling_mode_lasttoken",
+                        "qvl pools only the last token");
     const char *key;
     json_t *value;
     json_object_foreach((json_t *)pooling->object, key, value) {

@@ -1,6 +1,7 @@
 // qvl inspect
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/commands.h"
 #include "cli/message.h"
@@ -20,6 +21,8 @@ static void print_model(const json_t *report) {
     printf("Model    %s: %s, %.2f %s parameters%s\n", string(report, "model"), string(report, "family"),
            parameters * (parameters < 1e9 ? 1e-6 : 1e-9), parameters < 1e9 ? "million" : "billion",
            json_is_true(json_object_get(report, "vision")) ? "" : ", text only");
+    if (strcmp(string(report, "kind"), "language model") != 0)
+        printf("Kind     %s\n", string(report, "kind"));
     printf("Folder   %s\n", string(report, "folder"));
     const json_t *adapters = json_object_get(report, "adapters");
     for (size_t i = 0; i < json_array_size(adapters); i++) {

@@ -135,6 +135,7 @@ struct training_ops {
     void (*add_squares)(struct backend *backend, double *total, const float *values, int64_t count);
     void (*adamw)(struct backend *backend, const struct adamw_args *args);
     // `pack`, from float32 sources that operations can read, as if they had first been rounded to `dtype`.
+    // The matrix is not quantised.
     void (*repack)(struct backend *backend, struct matrix *matrix, const struct view *weights,
                    const struct view *biases, enum dtype dtype);
     // to = from, rounded to `dtype`, and stored as `to_type`: that same type, or float32.

@@ -97,14 +97,17 @@ struct item *items_add(struct items *items, const struct item_plan *plan, struct
     return item;
 }
 
+void item_free(struct item *item) {
+    if (!item->media.is_borrowed)
+        free(item->media.pixels.rgb);
+    free(item->times);
+    json_decref(item->description);
+}
+
 void items_free(struct items *items) {
     for (enum media_kind kind = 0; kind < MEDIA_KINDS; kind++) {
-        for (int i = 0; i < items_count(items, kind); i++) {
-            struct item *item = items_at(items, kind, i);
-            free(item->media.pixels.rgb);
-            free(item->times);
-            json_decref(item->description);
-        }
+        for (int i = 0; i < items_count(items, kind); i++)
+            item_free(items_at(items, kind, i));
         buffer_free(&items->lists[kind]);
     }
 }

@@ -63,6 +63,7 @@ bool items_charge(struct items *items, const struct item_plan *plan, struct erro
 // Appends an item with room for its pixels and times, unless it would take the prompt past its
 // limit. The pointer lasts until the next call.
 struct item *items_add(struct items *items, const struct item_plan *plan, struct error *err);
+void item_free(struct item *item);
 void items_free(struct items *items);
 
 bool item_set_frame(struct item *item, int frame, const struct image *image, struct error *err);

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "prompt/load.h"
+#include "prompt/repeats.h"
 
 // ms-swift's stand-ins, in text, for the media beside the messages.
 static const char MARKERS[MEDIA_KINDS][sizeof "<image>"] = {"<image>", "<video>"};
@@ -140,7 +141,7 @@ static bool add_part(struct reader *reader, const json_t *part, const char *fiel
     enum media_kind kind = kind_of_part(part);
     if (kind != MEDIA_KINDS) {
         int first = items_count(reader->items, kind);
-        return load_media(reader->items, kind, part, field, err) &&
+        return repeats_load(reader->items->context->repeats, reader->items, kind, part, field, err) &&
                add_placeholders(reader, kind, first, parts, err);
     }
     const json_t *text = text_of_part(part), *type = json_member(part, "type");

@@ -8,6 +8,7 @@
 #include "base/reporter.h"
 #include "prompt/table.h"
 
+struct repeats;
 struct tokenizer;
 struct template;
 struct source_policy;
@@ -53,6 +54,7 @@ struct prompt_context {
     bool notice_shrinking;              // add a notice for each picture that max_pixels shrinks
     struct media_tally *tally;          // for prompts that share the limits of one request; otherwise NULL
     const struct prompt_editor *editor; // may be NULL
+    struct repeats *repeats;            // likewise
 };
 
 // Reads `messages`, `tools`, `add_generation_prompt`, `continue_final_message`,

@@ -4,7 +4,8 @@
 
 void prompt_free(struct prompt *prompt) {
     for (int i = 0; i < prompt->media_count; i++)
-        free(prompt->media[i].pixels.rgb);
+        if (!prompt->media[i].is_borrowed)
+            free(prompt->media[i].pixels.rgb);
     free(prompt->media);
     free(prompt->rows);
     *prompt = (struct prompt){};

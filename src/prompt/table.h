@@ -15,6 +15,7 @@ struct prompt_row {
 struct prompt_media {
     struct pixels pixels;
     struct digest digest; // of the pixels and their shape
+    bool is_borrowed;     // another prompt owns the pixels, and must outlast this one
 };
 
 struct prompt {
@@ -25,5 +26,5 @@ struct prompt {
     int32_t next_position; // of the first generated token, on all three axes
 };
 
-// Frees the rows, the media and their pixels, all from malloc, and zeroes the struct.
+// Frees the rows, the media and its own pixels, all from malloc, and zeroes the struct.
 void prompt_free(struct prompt *prompt);

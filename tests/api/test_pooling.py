@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from support.checkpoints import write_checkpoint
-from support.media import write_picture
+from support.media import draw_frames, write_frames, write_picture
 from support.poolers import MODULES, as_embedder, envelope, write_pooler
 from support.serving import serving
 
@@ -42,6 +42,18 @@ def test_batch_mates_chunks_and_cache_hits_change_no_bit(qvl, reranker, tmp_path
     assert outputs(together) == alone
     assert outputs(qvl.batch(reranker, requests, "--max-num-batched-tokens", 37)) == alone
     assert together[2]["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+def test_the_querys_media_are_loaded_once_for_all_documents(qvl, reranker, tmp_path):
+    """Loaded for each, they would pass the limit of 4,096."""
+    frames = write_frames(tmp_path, draw_frames(32, 32, 2))
+    query = {"image": [frames[0]] * 63, "video": frames, "text": "a"}
+    sizes = {"mm_processor_kwargs": {"min_pixels": 1024}}
+    one, many = (envelope("/v1/rerank", query=query, documents=["b"] * count, **sizes) for count in (1, 65))
+    alone, together = qvl.batch(reranker, [one, many])
+    assert {result["relevance_score"] for result in together["results"]} == {
+        alone["results"][0]["relevance_score"]
+    }
 
 
 def test_a_document_cannot_spell_a_control_token(qvl, tmp_path):
@@ -88,7 +100,21 @@ def test_documents_come_best_first(server):
         ("/v1/embeddings", {"input": [{"text": 3}]}, "input[0]"),
         ("/v1/embeddings", {"input": [[1], [99999]]}, "input[1]"),
         ("/v1/embeddings", {"input": [{"image": "/etc/passwd"}]}, "--allowed-local-media-path"),
-        ("/v1/embeddings", {"input": "a", "messages": [{"role": "user", "content": "a"}]}, "either input"),
+        (
+            "/v1/embeddings",
+            {"input": "a", "messages": [{"role": "user", "content": "a"}]},
+            "input has no place",
+        ),
+        ("/v1/embeddings", {"input": "a", "append_token_ids": [1]}, "append_token_ids has no place"),
+        ("/v1/embeddings", {"input": "a", "images": ["a.png"]}, "images has no place"),
+        ("/v1/embeddings", {"input": {"image": []}}, "expected a text"),
+        ("/v1/embeddings", {"input": "a", "instruction": "a\0b"}, "instruction must be"),
+        (
+            "/v1/embeddings",
+            {"messages": [{"role": "system", "content": "a"}], "instruction": "b"},
+            "instruction has no place",
+        ),
+        ("/v1/rerank", {"query": {"image": "/none.png"}, "documents": ["a"]}, "query"),
         ("/v1/embeddings", {"input": "a", "dimensions": 105}, "embeddings have 104"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "encoding_format"),
         ("/v1/embeddings", {"input": "a", "stream": True}, '"stream" is not a request field'),
@@ -125,6 +151,7 @@ def test_a_model_that_pools_neither_answers_nor_trains(qvl, tmp_path, name, word
     [
         ("1_Pooling/config.json", {"pooling_mode_mean_tokens": True}, "pools only the last token"),
         ("1_Pooling/config.json", {"pooling_mode": "cls"}, "pools only the last token"),
+        ("1_Pooling/config.json", {}, "pools only the last token"),
         ("modules.json", [*MODULES, {"type": "sentence_transformers.models.Dense"}], "only the Transformer"),
     ],
 )

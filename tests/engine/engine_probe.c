@@ -343,7 +343,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < PICTURES; i++) {
         for (size_t j = 0; j < sizeof rgb[i]; j++)
             rgb[i][j] = (uint8_t)below(256);
-        pictures[i] = (struct prompt_media){{1, 3 * side, 5 * side, rgb[i]}, {{(uint8_t)(i + 1)}}};
+        pictures[i] = (struct prompt_media){{1, 3 * side, 5 * side, rgb[i]}, .digest = {{(uint8_t)(i + 1)}}};
     }
     check_tower_costs(model, &pictures[0].pixels);
     for (int i = 0; i < request_count; i++)

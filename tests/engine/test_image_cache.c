@@ -6,7 +6,7 @@
 // Holds and releases a picture of `megabytes` of features, and returns whether it was cached.
 static bool visit(struct image_cache *cache, uint8_t name, int megabytes) {
     struct error err;
-    struct prompt_media media = {{1, megabytes, 1, NULL}, {{name}}};
+    struct prompt_media media = {{1, megabytes, 1, NULL}, .digest = {{name}}};
     struct encoding *encoding = image_cache_hold(cache, (struct sight){&media, NULL}, &err);
     bool was_ready = encoding->is_ready;
     encoding->is_ready = true;

@@ -228,9 +228,6 @@ void check_backward_products(struct subject *subject) {
         check_sums(subject, &test);
         check_repack(subject, &test);
     }
-    if (!subject->is_float32)
-        check_repack(subject, &(struct linear_case){
-                                  {70, 2, {9, 9}, .gated = true, .quant = QUANT_Q4}, 2, .dtype = DTYPE_BF16});
     check_sums(subject, &(struct linear_case){{33, 1, {20}, .gated = false}, 7, .adds_to_own = true});
     check_backward(subject, &(struct linear_case){{1100, 1, {16}, .gated = false}, 13, .add = true}, 1e-8f);
     check_backward(subject, &(struct linear_case){{16, 1, {1100}, .gated = false}, .rows = 13}, 1e-22f);

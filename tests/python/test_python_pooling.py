@@ -16,7 +16,7 @@ def test_a_picture_embeds_alike_in_every_form(service, qvl, tiny, tmp_path):
     forms = [
         picture,
         np.asarray(picture),
-        {"image": path},
+        path,
         {"content": [{"type": "image", "image": picture}]},
     ]
     [expected] = qvl.batch(tiny, [envelope("/v1/embeddings", input=[{"image": path}, "a cat", [5, 6]])])

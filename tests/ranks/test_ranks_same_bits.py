@@ -74,6 +74,13 @@ def test_embeddings_and_relevance_scores(qvl, tmp_path):
 
 
 @pytest.mark.usefixtures("plain_build")
+def test_ranks_send_messages_where_mpi_shares_no_memory(qvl, checkpoint, requests):
+    model, text_only = checkpoint("qwen3_vl"), requests[1:2]
+    split = qvl.batch(model, text_only, "-tp", 2, env={"OMPI_MCA_osc": "pt2pt"})
+    assert bits(split) == bits(qvl.batch(model, text_only))
+
+
+@pytest.mark.usefixtures("plain_build")
 def test_gathers_of_several_megabytes(qvl, checkpoint):
     model = checkpoint("qwen3_vl", text={"intermediate_size": 5000})
     request = [ask(text("Many rows. " * 100), prompt_logprobs=1, max_tokens=1)]

@@ -163,8 +163,9 @@ static struct prompt *read_prompt(const json_t *group) {
             item(row, 0), {item(row, 1), item(row, 2), item(row, 3)}, item(row, 4), item(row, 5)};
     }
     for (int i = 0; i < prompt->media_count; i++)
-        prompt->media[i] = (struct prompt_media){
-            read_picture(json_array_get(pictures, i), &subject.model->config.tower), {{(uint8_t)(i + 1)}}};
+        prompt->media[i] =
+            (struct prompt_media){read_picture(json_array_get(pictures, i), &subject.model->config.tower),
+                                  .digest = {{(uint8_t)(i + 1)}}};
     return prompt;
 }
 

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stddef.h>
 
-#include "ops/cuda/codes.h"
 #include "ops/cuda/training.h"
 #include "ops/cuda/transfer.h"
 
@@ -75,31 +74,6 @@ void cuda_round_values(struct backend *backend, void *to, enum dtype to_type, co
                                   .to_type = (int16_t)to_type, .rounding = (int16_t)dtype});
 }
 
-// Rounds rows into the scratch memory, and encodes them from there. `lines` is as for a plain matrix.
-static void encode_part(struct cuda *cuda, const struct matrix *matrix, struct view from, int64_t part_row,
-                        struct recast_params lines) {
-    struct convert_params params = {matrix->packed,
-                                    cuda->scratch,
-                                    .row_stride = lines.to_stride,
-                                    .column_stride = 1,
-                                    .part_row = part_row,
-                                    .width = (int32_t)lines.width,
-                                    .padded_width = (int32_t)lines.padded_width,
-                                    .from_type = DTYPE_F32,
-                                    .is_gated = lines.is_gated};
-    int64_t rows = lines.rows, piece = scratch_rows(lines.to_stride * (int64_t)sizeof(float));
-    lines.to = cuda->scratch;
-    lines.to_type = DTYPE_F32;
-    lines.is_gated = false;
-    codes_prepare(cuda);
-    for (; params.first_row < rows; params.first_row += piece) {
-        lines.rows = params.rows = MIN(piece, rows - params.first_row);
-        recast(cuda, &recast_kernel, &from, lines);
-        codes_encode(cuda, matrix->shape.quant, params);
-        from.data = (const char *)from.data + lines.rows * from.row_stride * dtype_bytes(from.dtype);
-    }
-}
-
 void cuda_repack(struct backend *backend, struct matrix *matrix, const struct view *weights,
                  const struct view *biases, enum dtype dtype) {
     const struct matrix_shape *shape = &matrix->shape;
@@ -125,10 +99,7 @@ void cuda_repack(struct backend *backend, struct matrix *matrix, const struct vi
         lines.rows = column.rows = shape->part_rows[part];
         lines.to = (char *)matrix->packed + first * packing.row_bytes;
         column.to = (char *)matrix->packed + packing.bias_offset + first * (int64_t)sizeof(float);
-        if (shape->quant)
-            encode_part(cuda_of(backend), matrix, weights[part], first, lines);
-        else
-            recast(cuda_of(backend), &repack_kernel, &weights[part], lines);
+        recast(cuda_of(backend), &repack_kernel, &weights[part], lines);
         if (matrix->has_bias)
             recast(cuda_of(backend), &repack_kernel,
                    &(struct view){bias->data, bias->dtype, bias->column_stride, 1}, column);

@@ -26,6 +26,27 @@ struct mailbox {
     struct box *boxes[];
 };
 
+// A site may have chosen one-sided components that cannot share memory, such as Open MPI's osc=ucx.
+static bool map_boxes(struct mailbox *mailbox, MPI_Comm group) {
+    char *memory;
+    MPI_Errhandler usual;
+    MPI_Comm_get_errhandler(group, &usual);
+    MPI_Comm_set_errhandler(group, MPI_ERRORS_RETURN);
+    int code = MPI_Win_allocate_shared(sizeof(struct box) + LINE_BYTES, 1, MPI_INFO_NULL, group,
+                                       (void *)&memory, &mailbox->window);
+    MPI_Comm_set_errhandler(group, usual);
+    MPI_Errhandler_free(&usual);
+    if (code != MPI_SUCCESS || MPI_Win_set_errhandler(mailbox->window, MPI_ERRORS_RETURN) != MPI_SUCCESS)
+        return false;
+    for (int peer = 0; peer < mailbox->count; peer++) {
+        if (MPI_Win_shared_query(mailbox->window, peer, &(MPI_Aint){0}, &(int){0}, (void *)&memory) !=
+            MPI_SUCCESS)
+            return false;
+        mailbox->boxes[peer] = (struct box *)(void *)(memory + -(uintptr_t)memory % LINE_BYTES);
+    }
+    return true;
+}
+
 struct mailbox *mailbox_create(MPI_Comm group) {
     int count, near;
     MPI_Comm neighbours;
@@ -36,15 +57,12 @@ struct mailbox *mailbox_create(MPI_Comm group) {
     if (count == 1 || near < count)
         return NULL;
 
-    struct mailbox *mailbox = rank_require(malloc(sizeof *mailbox + count * sizeof(struct box *)));
-    char *memory;
+    struct mailbox *mailbox = rank_require(calloc(1, sizeof *mailbox + count * sizeof(struct box *)));
     mailbox->count = count;
     MPI_Comm_rank(group, &mailbox->own);
-    MPI_Win_allocate_shared(sizeof(struct box) + LINE_BYTES, 1, MPI_INFO_NULL, group, (void *)&memory,
-                            &mailbox->window);
-    for (int peer = 0; peer < count; peer++) {
-        MPI_Win_shared_query(mailbox->window, peer, &(MPI_Aint){0}, &(int){0}, (void *)&memory);
-        mailbox->boxes[peer] = (struct box *)(void *)(memory + -(uintptr_t)memory % LINE_BYTES);
+    if (wait_for_any(group, !map_boxes(mailbox, group))) {
+        free(mailbox); // and not the window, which only some may have
+        return NULL;
     }
     atomic_store(&mailbox->boxes[mailbox->own]->rounds, 0);
     wait_for_barrier(group);

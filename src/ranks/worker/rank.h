@@ -61,7 +61,7 @@ void wait_for_each(MPI_Comm group, void *all, const void *own, int bytes);
 
 // mailbox.c. Every rank of the group makes each call.
 
-// NULL unless the group has several ranks, all on one machine.
+// NULL unless the group has several ranks, all on one machine, and MPI can share memory among them.
 struct mailbox *mailbox_create(MPI_Comm group);
 void mailbox_destroy(struct mailbox *mailbox);
 void mailbox_gather(struct mailbox *mailbox, const struct gather_args *args);
