@@ -2,6 +2,7 @@
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE // unrolled kernels would take minutes to compile
 #include <simde/x86/avx512.h>
 
 #ifndef _mm512_cvtps_epi32 // older SIMDe lacks it
