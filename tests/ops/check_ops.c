@@ -18,16 +18,11 @@ static const struct {
     void (*check)(struct subject *subject);
     void (*check_shapes)(struct subject *subject);
 } groups[] = {
-    {"transfers", check_transfers, NULL},
-    {"rows", check_rows, NULL},
-    {"pick", check_pick, NULL},
-    {"linear", check_linear, check_true_linear},
-    {"quantised", check_quantised, NULL},
-    {"experts", check_experts, check_true_experts},
-    {"codes", check_cuda_codes, NULL},
-    {"attention", check_attention, check_true_attention},
-    {"steps", check_steps, NULL},
-    {"training", check_training, check_true_training},
+    {"transfers", check_transfers, NULL}, {"rows", check_rows, NULL},
+    {"pick", check_pick, NULL},           {"linear", check_linear, check_true_linear},
+    {"quantised", check_quantised, NULL}, {"experts", check_experts, check_true_experts},
+    {"codes", check_cuda_codes, NULL},    {"attention", check_attention, check_true_attention},
+    {"steps", check_steps, NULL},         {"training", check_training, check_true_training},
 };
 
 static bool open_subject(struct subject *subject, const struct fixture *fixture,
