@@ -108,7 +108,7 @@ def test_a_bad_line_fails_in_its_place_and_names_its_cause(qvl, model, tmp_path)
         (ask(images=["cut.jpg"], custom_id="cut"), "cut.jpg"),
         (ask(images=["missing.png"]), "missing.png"),
         (ask(videos=["fake.mp4"]), "fake.mp4"),
-        ({"url": "/v1/embeddings", "body": ask()}, "/v1/embeddings"),
+        ({"url": "/v1/moderations", "body": ask()}, "/v1/moderations"),
         ({"body": ask(), "temperature": 0}, "temperature"),
         (ask(), None),
     ]

@@ -117,4 +117,4 @@ def test_errors_are_raised_as_their_kinds(client, stream):
         client.chat.completions.create(**ask(temperature=-1), stream=stream)
     assert (caught.value.type, caught.value.code) == ("invalid_request_error", "invalid")
     with pytest.raises(openai.NotFoundError):
-        client.embeddings.create(model="tiny", input="hello")
+        client.moderations.create(model="tiny", input="hello")
