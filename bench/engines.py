@@ -43,7 +43,7 @@ class Room:
 
     streams: int = 1
     tokens: int = 2048  # of all the streams together
-    has_large_picture: bool = False  # whose scores of every patch against every other would not fit in memory
+    shares_prompt: bool = False
 
 
 class Child:

@@ -112,14 +112,12 @@ WORKLOADS = {
     "top-p": Workload(top_p, shallow=QWEN3),
     "score": Workload(score, shallow=QWEN3),
     "tokenize": Workload(tokenize, shallow=QWEN3, is_large=True),
-    "12-megapixels": Workload(
-        large_photo, "s", Room(tokens=8192, has_large_picture=True), QWEN3, is_large=True
-    ),
+    "12-megapixels": Workload(large_photo, "s", Room(tokens=8192), QWEN3, is_large=True),
     "8-images": Workload(album, "s", LONG, QWEN3, is_large=True),
     "video": Workload(video, "s", LONG, QWEN3, is_large=True),
     "long-prompt": Workload(long_prompt, "s", LONG, QWEN3, is_large=True),
     "long-decode": Workload(long_decode, "tok/s", LONG, QWEN3, is_large=True),
-    "64-streams": Workload(streams, "s", Room(STREAMS, 16384), QWEN3, is_large=True),
+    "64-streams": Workload(streams, "s", Room(STREAMS, 8192), QWEN3, is_large=True),
     "qwen2.5-vl": Workload(photo_and_reply, shallow=QWEN25),
     "experts": Workload(photo_and_reply, shallow=QWEN3_MOE),
 }

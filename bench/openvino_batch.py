@@ -35,11 +35,12 @@ def answer(pipeline: Any, requests: list[Json]) -> list[Json]:
         [[*map(read_picture, each)] for each in parts("image_url")],
         [*map(configure, requests)],
     )
+    # It counts the first tokens of all a request's choices as one.
     return [
         make_reply(
             result.texts,
             result.perf_metrics.get_num_input_tokens(),
-            result.perf_metrics.get_num_generated_tokens(),
+            result.perf_metrics.get_num_generated_tokens() + len(result.texts) - 1,
         )
         for result in results
     ]

@@ -42,9 +42,11 @@ class LlamaServer(Server):
         super().__init__(self.sized_command(), ["score", "video"])
 
     def sized_command(self) -> str:
-        # On a CPU its flash attention, which is the default, saves memory but can take twice the time.
-        flash = "on" if self.room.has_large_picture else "off"
-        return f"{self.command} -np {self.room.streams} -c {self.room.tokens} -fa {flash} --port {{port}}"
+        flags = ["-np", str(self.room.streams), "-c", str(self.room.tokens)]
+        flags += ["--kv-unified"] if self.room.shares_prompt else []
+        # On a CPU its flash attention takes twice the time or more over long prompts.
+        flags += ["-fa", "off"] if self.room.tokens > 8192 else []
+        return f"{self.command} {shlex.join(flags)} --port {{port}}"
 
     def make_room(self, room: Room) -> bool:
         if room == self.room:

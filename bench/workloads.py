@@ -123,6 +123,6 @@ WORKLOADS = {
     "photo": Workload(photo),
     "page": Workload(page),
     "decode": Workload(decode, "tok/s"),
-    "rollout": Workload(rollout, room=Room(ROLLOUT_SAMPLES, 4096)),
+    "rollout": Workload(rollout, room=Room(ROLLOUT_SAMPLES, 4096, shares_prompt=True)),
     "start": Workload(start),
 }
